@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim._util.notebook import Displayable
 from spmdsim._util.settings import DEFAULT_TARGET, settings
+from spmdsim._util.terminal import printable
 from spmdsim.analysis.collectives import collectives
 from spmdsim.compiler.driver import optimized, options_for, predict_program, predict_variant
 from spmdsim.compiler.prediction import Prediction
@@ -24,8 +25,8 @@ from spmdsim.records.collective import Collectives
 from spmdsim.records.source import Caveat
 
 if TYPE_CHECKING:
-    from spmdsim.analysis.cost.estimate import Cost
-    from spmdsim.analysis.cost.memory import Memory
+    from spmdsim.cost.estimate import Cost
+    from spmdsim.cost.memory import Memory
     from spmdsim.records.finding import Findings
     from spmdsim.records.trace import Trace
     from spmdsim.verify import Verdict
@@ -57,7 +58,7 @@ def implied_platform(target: Any = None) -> str | None:
         target = project.target
     if target is None:
         return project.platform
-    from spmdsim.analysis.cost import targets
+    from spmdsim.cost import targets
 
     return targets.load(target).platform
 
@@ -189,10 +190,11 @@ class Plan(Displayable, Uncopied):
 
         `skip` names helper files or functions, so that lines are those of their callers.
         """
-        from spmdsim.analysis.explain.sentences import explain
+        from spmdsim.analysis.explain.sentences import Explainer
+        from spmdsim.search.findings import findings
 
         with gc_paused():
-            return explain(self._prediction, subject, skip=skip)
+            return printable(Explainer(self._prediction, findings, skip).about(subject))
 
     def summary(
         self,
@@ -220,7 +222,7 @@ class Plan(Displayable, Uncopied):
     @cached_property
     def findings(self) -> Findings:
         """Avoidable communication and waste, worst first."""
-        from spmdsim.analysis.findings import findings
+        from spmdsim.search.findings import findings
 
         with gc_paused():
             return findings(self._prediction)
@@ -240,7 +242,7 @@ class Plan(Displayable, Uncopied):
         `kernels` prices opaque kernels by name, as in `{"flash_*": 2e-3}`. `model_flops`, for one step on all devices,
         gives the MFU.
         """
-        from spmdsim.analysis.cost.estimate import cost
+        from spmdsim.cost.estimate import cost
 
         with gc_paused():
             machine: dict[str, Any] = {"slice_shape": slice_shape, "placement": placement}
@@ -249,7 +251,7 @@ class Plan(Displayable, Uncopied):
     @cached_property
     def memory(self) -> Memory:
         """Estimated memory of one device, with the largest values that are live at the peak."""
-        from spmdsim.analysis.cost.memory import memory
+        from spmdsim.cost.memory import memory
 
         with gc_paused():
             return memory(self._prediction)

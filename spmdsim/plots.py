@@ -16,8 +16,8 @@ from jax.sharding import NamedSharding
 from matplotlib.axes import Axes
 
 from spmdsim.advice.ranking import Ranking, seconds_per
-from spmdsim.analysis.cost import targets
-from spmdsim.analysis.cost.estimate import Cost
+from spmdsim.cost import targets
+from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error, InputError
 from spmdsim.plan import Plan
 from spmdsim.records.collective import Collective

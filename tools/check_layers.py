@@ -20,6 +20,8 @@ ROWS = [
     ["advice", "xla", "teach", "watching"],
     ["plan"],
     ["report"],
+    ["search"],
+    ["cost"],
     ["analysis", "verify"],
     ["compiler"],
     ["frontend"],

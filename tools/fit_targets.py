@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from spmdsim.analysis.cost import fit, targets
-from spmdsim.analysis.cost.targets import Target
+from spmdsim.cost import fit, targets
+from spmdsim.cost.targets import Target
 
 Row = dict[str, str]
 

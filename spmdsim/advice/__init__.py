@@ -24,11 +24,11 @@ from spmdsim.advice.layouts import Space, result_specs
 from spmdsim.advice.progress import progress_bar
 from spmdsim.advice.search import Search, Trial
 from spmdsim.advice.suggestion import Advice, Constraint, Suggestion
-from spmdsim.analysis.cost import targets
-from spmdsim.analysis.cost.estimate import Cost, cost
-from spmdsim.analysis.cost.topology import place
 from spmdsim.compiler.driver import on_platform, predict_program
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost import targets
+from spmdsim.cost.estimate import Cost, cost
+from spmdsim.cost.topology import place
 from spmdsim.errors import InputError, UnsupportedError
 from spmdsim.frontend.load import load
 from spmdsim.plan import Plan

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from spmdsim.advice.dimensions import Scheme
 from spmdsim.advice.layouts import Layout, Space, dividing
-from spmdsim.analysis.cost.flops import flops
+from spmdsim.cost.flops import flops
 from spmdsim.sharding.arithmetic import factorizations
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec, make_spec, shard_count, spec_axes

@@ -16,10 +16,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from networkx.utils import UnionFind
 
-from spmdsim.analysis.cost.flops import flops
 from spmdsim.analysis.names import fold_numbers
 from spmdsim.compiler.propagation.rules import rule_of
 from spmdsim.compiler.versions import Behaviours
+from spmdsim.cost.flops import flops
 from spmdsim.ir import Module, Op, Value
 from spmdsim.ir.ops import CONTROL_FLOW, MATMULS
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 from spmdsim._util.terminal import one_line, printable
-from spmdsim.analysis.cost.estimate import Cost
+from spmdsim.cost.estimate import Cost
 from spmdsim.plan import Plan
 from spmdsim.records.columns import aligned
 from spmdsim.records.units import counted, format_bytes, format_seconds

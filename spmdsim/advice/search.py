@@ -14,8 +14,8 @@ from typing import NamedTuple
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim.advice import candidates
 from spmdsim.advice.layouts import Layout, Space, result_specs
-from spmdsim.analysis.cost.estimate import Cost
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec

@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec
 from spmdsim._util.terminal import one_line
 from spmdsim.advice import paste
 from spmdsim.advice.layouts import has_explicit_axes
-from spmdsim.analysis.cost.estimate import Cost
 from spmdsim.analysis.names import any_layer, argument_names, code_at
+from spmdsim.cost.estimate import Cost
 from spmdsim.plan import Plan
 from spmdsim.records.source import Source
 from spmdsim.records.units import counted, format_bytes, format_seconds

@@ -19,8 +19,8 @@ from spmdsim._util import limits
 from spmdsim.advice.arguments import check_positive
 from spmdsim.advice.progress import progress_bar
 from spmdsim.advice.ranking import Candidate, Choice, Ranking
-from spmdsim.analysis.cost import targets
 from spmdsim.compiler.options import checked_flags
+from spmdsim.cost import targets
 from spmdsim.errors import Error, InputError
 from spmdsim.frontend.load import load, with_arguments
 from spmdsim.plan import Plan, predict

@@ -98,7 +98,7 @@ def at_chosen_stage(plan: Plan, options: argparse.Namespace) -> Plan:
 
 def target_of(options: argparse.Namespace) -> str | None:
     """`--target`, or else the project's, unless `--platform` asks for another compiler than that one's."""
-    from spmdsim.analysis.cost import targets
+    from spmdsim.cost import targets
 
     if options.target or not (target := settings().target):
         return options.target

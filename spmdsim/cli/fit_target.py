@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from spmdsim.analysis.cost import fit, nccl_tests, targets
+    from spmdsim.cost import fit, nccl_tests, targets
 
     if options.base not in targets.names():
         raise InputError(f"There is no built-in target {options.base}. Choose from {', '.join(targets.names())}.")

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(options: argparse.Namespace) -> None:
     """Refuses bad flags before the program is loaded, which can take a while."""
-    from spmdsim.analysis.cost import targets
+    from spmdsim.cost import targets
     from spmdsim.records.finding import check_patterns
 
     check_patterns(split([*options.allow, *options.fail_on]))
@@ -96,7 +96,7 @@ class Review:
         return text.summary(prediction, **self.filters, **hidden, rows=rows, target=self.cost, alone=alone)
 
     def findings(self) -> Findings:
-        from spmdsim.analysis.findings import findings
+        from spmdsim.search.findings import findings
 
         options = self._options
         return findings(self.plan._prediction, allow=split(options.allow), skip=options.skip, target=self.cost)

@@ -26,6 +26,9 @@ _CHLO_ELEMENTWISE = "acos acosh asin asinh atanh cosh erf mulhi sinh"
 ELEMENTWISE = frozenset(_STABLEHLO_ELEMENTWISE.split()) | {f"chlo.{name}" for name in _CHLO_ELEMENTWISE.split()}
 """Each element of the result comes from the same one of each operand. Other chlo ops become formulas of these."""
 
+POINTWISE = ELEMENTWISE | {"bitcast_convert"}
+"""Also the bitcast, which may change the shape, but moves no byte."""
+
 _CHLO_FORMULAS = """
     atan bessel_i1e conj digamma erf_inv erfc is_inf is_neg_inf is_pos_inf lgamma next_after polygamma square tan
     zeta"""

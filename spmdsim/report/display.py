@@ -14,7 +14,6 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from spmdsim.analysis.collectives import collectives
-from spmdsim.analysis.findings import findings
 from spmdsim.analysis.names import place, place_key
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.errors import Error
@@ -24,6 +23,7 @@ from spmdsim.records.wording import action, format_runs
 from spmdsim.report import diffs, gallery
 from spmdsim.report.pictures.diagram import Image
 from spmdsim.report.text import simulated
+from spmdsim.search.findings import findings
 from spmdsim.sharding.notation import format_type
 from spmdsim.sharding.sharding import Sharding
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from spmdsim._util import files
-from spmdsim.analysis.cost.targets import TargetLike
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.targets import TargetLike
 from spmdsim.errors import InputError
 from spmdsim.frontend import saved, stages
 from spmdsim.ir import write

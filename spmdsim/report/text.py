@@ -16,15 +16,14 @@ import jax
 
 from spmdsim._util.terminal import printable
 from spmdsim.analysis.collectives import collectives
-from spmdsim.analysis.cost.estimate import Cost, cost
-from spmdsim.analysis.cost.targets import TargetLike
 from spmdsim.analysis.explain.arrays import ArrayNames
 from spmdsim.analysis.explain.reshards import is_from_autodiff, reason_of
-from spmdsim.analysis.findings import findings
 from spmdsim.analysis.names import fold_numbers, folded, helpers, place, place_key
 from spmdsim.compiler import versions
 from spmdsim.compiler.driver import optimized
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.estimate import Cost, cost
+from spmdsim.cost.targets import TargetLike
 from spmdsim.errors import InputError
 from spmdsim.records.collective import WRITTEN_BY_USER, Collective, Collectives, runs
 from spmdsim.records.columns import aligned
@@ -32,6 +31,7 @@ from spmdsim.records.finding import Findings
 from spmdsim.records.source import PHASES
 from spmdsim.records.units import counted, format_bytes, format_seconds
 from spmdsim.records.wording import action, format_runs
+from spmdsim.search.findings import findings
 from spmdsim.sharding.notation import format_axes, format_type
 
 ROWS = 12

@@ -18,13 +18,10 @@ import jax
 import numpy as np
 
 from spmdsim._util import logs
-from spmdsim.analysis.cost.fusion import stored_bytes
-from spmdsim.analysis.findings.fixes import named as named_sharding
-from spmdsim.analysis.findings.fixes import spec_of_type
-from spmdsim.analysis.findings.waypoints import cheapest_route, collectives_along
 from spmdsim.compiler import versions
 from spmdsim.compiler.options import PLATFORMS, Options
 from spmdsim.compiler.simplify import gspmd
+from spmdsim.cost.fusion import stored_bytes
 from spmdsim.errors import Error, InputError
 from spmdsim.frontend.hlo import named
 from spmdsim.ir import Type, Value, hlo_text, tensor
@@ -33,6 +30,9 @@ from spmdsim.records.finding import Finding, Findings
 from spmdsim.records.sharded_type import ShardedType
 from spmdsim.records.source import Source
 from spmdsim.records.units import format_bytes
+from spmdsim.search.findings.fixes import named as named_sharding
+from spmdsim.search.findings.fixes import spec_of_type
+from spmdsim.search.findings.waypoints import cheapest_route, collectives_along
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.parse import parse_mesh
 from spmdsim.sharding.sharding import Dim, Sharding

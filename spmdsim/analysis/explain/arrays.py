@@ -9,10 +9,10 @@ from __future__ import annotations
 from functools import cached_property
 
 from spmdsim._util.positions import first_positions
-from spmdsim.analysis.cost.fusion import POINTWISE
 from spmdsim.analysis.names import argument_names, result_names
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.ir import Op, Value
+from spmdsim.ir.ops import POINTWISE
 from spmdsim.records.collective import Collective
 
 _REARRANGING = frozenset(

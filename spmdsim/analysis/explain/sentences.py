@@ -17,17 +17,15 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-from spmdsim._util.terminal import printable
 from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.explain.arrays import ArrayNames
 from spmdsim.analysis.explain.origins import Origins
 from spmdsim.analysis.explain.reshards import is_from_autodiff, reason_of
-from spmdsim.analysis.findings import findings
 from spmdsim.analysis.names import (
     argument_names,
     code_at,
@@ -62,16 +60,17 @@ _SUBJECTS = (
 )
 
 
-def explain(prediction: Prediction, subject: Any = None, *, skip: str | Iterable[object] = ()) -> str:
-    """With no subject, explains the largest collectives. `skip` names helper files or functions to look past."""
-    return printable(Explainer(prediction, skip).about(subject))
-
-
 class Explainer:
-    """Keep one to explain many things about one plan."""
+    """Keep one to explain many things about one plan.
 
-    def __init__(self, prediction: Prediction, skip: str | Iterable[object] = ()) -> None:
-        self._prediction, self._skip = prediction, helpers(prediction, skip)
+    `search` finds the plan's findings, which is dear, so it is called only when one is needed. `skip` names helper
+    files or functions to look past.
+    """
+
+    def __init__(
+        self, prediction: Prediction, search: Callable[..., Iterable[Finding]], skip: str | Iterable[object] = ()
+    ) -> None:
+        self._prediction, self._search, self._skip = prediction, search, helpers(prediction, skip)
         self._main, self._causes = prediction.annotated.module.main, prediction.annotated.causes
         self._array_names, self._origins = ArrayNames(prediction), Origins(prediction, self._skip)
         self._arguments, self._results = argument_names(prediction), result_names(prediction)
@@ -89,9 +88,11 @@ class Explainer:
 
     @cached_property
     def _findings(self) -> dict[Op, Finding]:
-        return {c._op: finding for finding in findings(self._prediction, skip=self._skip) for c in finding.collectives}
+        found = self._search(self._prediction, skip=self._skip)
+        return {c._op: finding for finding in found for c in finding.collectives}
 
     def about(self, subject: Any) -> str:
+        """With no subject, explains the largest collectives."""
         if subject is None:
             return self._several(self._collectives) or "There are no collectives: every device works on its own shards."
         if isinstance(subject, Collective):

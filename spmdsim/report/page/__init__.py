@@ -13,8 +13,8 @@ import json
 from importlib import resources
 from string import Template
 
-from spmdsim.analysis.cost import targets
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost import targets
 from spmdsim.report.page.data import gather
 
 _SCRIPTS = [f"{name}.js" for name in ("widgets", "state", "filter", "table", "views", "replay", "step", "frame")]

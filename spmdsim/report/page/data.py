@@ -12,15 +12,14 @@ from typing import Any
 
 from spmdsim._util.positions import first_positions
 from spmdsim.analysis.collectives import collectives
-from spmdsim.analysis.cost import targets
-from spmdsim.analysis.cost.estimate import Cost, cost
-from spmdsim.analysis.cost.memory import memory
 from spmdsim.analysis.explain.sentences import Explainer
-from spmdsim.analysis.findings import findings
 from spmdsim.analysis.names import argument_names, helpers
 from spmdsim.compiler.driver import on_platform, optimized, split
 from spmdsim.compiler.passes import Compilation
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost import targets
+from spmdsim.cost.estimate import Cost, cost
+from spmdsim.cost.memory import memory
 from spmdsim.errors import Error
 from spmdsim.ir import Op, Value
 from spmdsim.ir.write import Listing, listing
@@ -35,6 +34,7 @@ from spmdsim.report.page.replay import replay
 from spmdsim.report.page.types import Types
 from spmdsim.report.pictures import dataflow, exchange, svg
 from spmdsim.report.text import devices_of, simulated
+from spmdsim.search.findings import findings
 from spmdsim.sharding.notation import format_axes, format_type
 
 _MOST_EXCHANGES, _BOXES, _LONGEST_LINE = 24, 40, 600
@@ -129,7 +129,7 @@ class _Page:
         is_the_targets = self.priced and self.priced.target.platform == prediction.options.platform
         found = findings(prediction, target=self.priced if is_the_targets else None)
         flagged = {c._op: i for i, finding in enumerate(found) for c in finding.collectives}
-        explainer, alike = Explainer(prediction), list(listed.by(self._in_any_layer).values())
+        explainer, alike = Explainer(prediction, findings), list(listed.by(self._in_any_layer).values())
         group = {id(c): i for i, copies in enumerate(alike) for c in copies}
         pictures = [self._exchange(copies[0]) for copies in alike]
         run, sent = traffic.in_blocks(listed, _devices(prediction))

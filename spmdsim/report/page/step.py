@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from spmdsim.analysis.cost.estimate import Cost
-from spmdsim.analysis.cost.memory import LiveValue, Memory
 from spmdsim.analysis.names import argument_names, fold_numbers, folded
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.estimate import Cost
+from spmdsim.cost.memory import LiveValue, Memory
 from spmdsim.ir import Op
 from spmdsim.records.collective import op_name
 from spmdsim.records.source import Source

@@ -12,8 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from spmdsim.analysis.cost.estimate import Cost
-from spmdsim.analysis.cost.memory import Memory
+from spmdsim.cost.estimate import Cost
+from spmdsim.cost.memory import Memory
 from spmdsim.records.collective import KINDS
 from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.report.pictures.canvas import byte_unit, chart

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from spmdsim.analysis.cost.estimate import Cost
-from spmdsim.analysis.cost.events import Event
-from spmdsim.analysis.cost.schedule import Schedule
+from spmdsim.cost.estimate import Cost
+from spmdsim.cost.events import Event
+from spmdsim.cost.schedule import Schedule
 from spmdsim.records.units import format_seconds
 from spmdsim.report.pictures.canvas import chart
 from spmdsim.report.pictures.diagram import SMALL, shorten

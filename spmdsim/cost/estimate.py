@@ -1,0 +1,331 @@
+"""What one step costs on a target: time, traffic and memory, for each device. Every figure is an estimate.
+
+`durations.py` says how long each kernel and collective takes, and `schedule.py` how much of that overlaps:
+
+    max(compute, communication)  <=  step_seconds  <=  compute + communication
+
+It is the finished program that is priced, since an accelerator runs a reduce-scatter where the partitioner wrote an
+all-reduce.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spmdsim.analysis.collectives import collectives
+from spmdsim.analysis.names import any_layer, fold_numbers
+from spmdsim.compiler.driver import on_platform, optimized
+from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost import targets
+from spmdsim.cost.durations import Durations, largest_array, pattern_of
+from spmdsim.cost.kernels import COMPUTE, HOST, LINKS
+from spmdsim.cost.memory import Memory, memory
+from spmdsim.cost.schedule import Schedule
+from spmdsim.cost.targets import Target, TargetLike
+from spmdsim.cost.timing import Pattern
+from spmdsim.cost.topology import AxisChoices, Edge, Placement, place
+from spmdsim.cost.traffic import Traffic
+from spmdsim.errors import InputError
+from spmdsim.ir import Op
+from spmdsim.records.collective import Collective, Collectives, runs
+from spmdsim.records.units import counted, format_bytes, format_flops, format_seconds
+from spmdsim.records.wording import action
+
+_SHOWN = 5
+_CLOSE_CALL = 0.1  # Of the chip's memory. The peak's usual error is within this.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cost:
+    """An estimate for one device and one call of the program. `unpriced` names what it leaves out or guesses."""
+
+    placement: Placement
+    collectives: Collectives
+    schedule: Schedule
+    unpriced: tuple[str, ...]
+    _asked: Prediction
+    _finished: Prediction
+    _model_flops: float | None = None
+
+    @property
+    def target(self) -> Target:
+        return self.placement.target
+
+    @property
+    def step_seconds(self) -> float:
+        """The best estimate of the step: collectives overlap with computation as far as their dependencies allow."""
+        return self.schedule.seconds
+
+    @property
+    def compute_seconds(self) -> float:
+        return self.schedule.busy[COMPUTE]
+
+    @property
+    def communication_seconds(self) -> float:
+        return self.schedule.busy[LINKS]
+
+    @property
+    def host_seconds(self) -> float:
+        """The time for moving offloaded arrays to and from the host."""
+        return self.schedule.busy[HOST]
+
+    @property
+    def exposed_seconds(self) -> float:
+        """The part of the step in which nothing is computed."""
+        return max(self.step_seconds - self.compute_seconds, 0.0)
+
+    @property
+    def seconds(self) -> float:
+        """The step if no communication overlaps with computation."""
+        return self.compute_seconds + self.communication_seconds + self.host_seconds
+
+    @property
+    def seconds_overlapped(self) -> float:
+        """The step if all of it does."""
+        return max(self.schedule.busy.values())
+
+    @property
+    def flops(self) -> float:
+        return self.schedule.flops
+
+    @property
+    def utilization(self) -> float:
+        """The FLOP/s of the step, as a share of the chip's bf16 peak. Recomputation and replicated work count."""
+        return self._share_of_peak(self.flops)
+
+    @property
+    def mfu(self) -> float | None:
+        """Model FLOP/s utilization: the same for the `model_flops` that were given. None without them."""
+        if self._model_flops is None:
+            return None
+        return self._share_of_peak(float(self._model_flops) / len(self.placement.coordinates))
+
+    def _share_of_peak(self, flops: float) -> float:
+        return flops / (self.step_seconds * self.target.matmul_rate("bf16")) if self.step_seconds else 0.0
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.collectives.total_bytes
+
+    @functools.cached_property
+    def memory(self) -> Memory:
+        """Overlap keeps values alive for longer. XLA gives it up where the chip has no room for that."""
+        overlapped = memory(self._finished, self.schedule.moments)
+        if overlapped.peak <= (1 - _CLOSE_CALL) * self.target.memory:
+            return overlapped
+        return min(overlapped, memory(self._finished), key=lambda used: used.peak)
+
+    @property
+    def peak_memory(self) -> int:
+        return self.memory.peak
+
+    @property
+    def margin(self) -> int:
+        """The bytes of the chip's memory that are left at the peak. Negative if it does not fit."""
+        return self.target.memory - self.peak_memory
+
+    @property
+    def fits(self) -> bool:
+        return self.margin >= 0
+
+    @property
+    def is_close_call(self) -> bool:
+        """Whether the margin, either way, is too small for `fits` to be trusted."""
+        return abs(self.margin) < _CLOSE_CALL * self.target.memory
+
+    def seconds_of(self, collective: Collective) -> float:
+        """The time for one run of any collective on this mesh. One of a batch has its share of the batch's time."""
+        if collective._op in self._per_byte:
+            return self._per_byte[collective._op][0] * largest_array(collective)
+        return self._pattern(collective).seconds(largest_array(collective))
+
+    def exposed_of(self, collective: Collective) -> float:
+        """How long computation waits for a collective during the step, in all its runs.
+
+        It may be of the plan before the later passes. It then has its share of what became of its line's collectives.
+        """
+        if collective._op in self._per_byte:
+            return self._per_byte[collective._op][1] * largest_array(collective)
+        return self._exposed_by_line.get(_line(collective), 0.0) * collective.bytes * runs(collective)
+
+    @functools.cached_property
+    def _per_byte(self) -> dict[Op, tuple[float, float]]:
+        """For each collective op, the seconds of one run and the exposed seconds of all, for each of its bytes."""
+        found: dict[Op, tuple[float, float]] = {}
+        for event in self.schedule.events:
+            size = sum(map(largest_array, event.collectives))
+            for c in event.collectives:
+                found[c._op] = event.seconds / size, event.exposed * event.runs / size
+        return found
+
+    @functools.cached_property
+    def _exposed_by_line(self) -> dict[Hashable, float]:
+        """The exposed seconds for each byte that a line sends over some axes, in the plan that was asked about."""
+        exposed: dict[Hashable, float] = defaultdict(float)
+        for c in self.collectives:
+            exposed[_line(c)] += self.exposed_of(c) if c._op in self._per_byte else 0.0
+        sent = collectives(self._asked.partitioned.module).by(_line)
+        return {line: exposed[line] / max(listed.total_bytes, 1) for line, listed in sent.items()}
+
+    def hops_of(self, collective: Collective) -> int:
+        """How many links its slowest piece crosses, one after another."""
+        return self._pattern(collective).hops
+
+    @functools.cached_property
+    def link_bytes(self) -> dict[Edge, float]:
+        """The bytes that cross each edge of `placement.graph` during the step."""
+        total = Traffic(self.placement)
+        for used, size in self._bytes_by_pattern().items():
+            total.loads += used.traffic().loads * float(size)
+        return total.by_edge()
+
+    def _pattern(self, collective: Collective) -> Pattern:
+        return pattern_of(collective, self.placement)
+
+    def _bytes_by_pattern(self) -> Counter[Pattern]:
+        sizes: Counter[Pattern] = Counter()
+        for collective in self.collectives:
+            sizes[self._pattern(collective)] += largest_array(collective) * runs(collective)
+        return sizes
+
+    def _busiest_links(self) -> dict[str, float]:
+        """For each physical axis, the sum over collectives of what their busiest link carries."""
+        totals: dict[str, float] = defaultdict(float)
+        for used, size in self._bytes_by_pattern().items():
+            for axis, load in used.busiest.items():
+                totals[axis.name] += load * size
+        return dict(sorted(totals.items()))
+
+    def to_json(self) -> dict[str, Any]:
+        times = ("step_seconds", "seconds", "seconds_overlapped", "compute_seconds", "communication_seconds")
+        figures = (*times, "host_seconds", "exposed_seconds", "flops", "utilization", "mfu", "bytes_sent")
+        return {
+            "estimate": True,
+            "target": self.target.name,
+            "placement": str(self.placement),
+            **{name: getattr(self, name) for name in (*figures, "peak_memory", "fits", "margin")},
+            "busiest_link_bytes": self._busiest_links(),
+            "memory": self.memory.to_json(),
+            "collectives": [
+                {"collective": repr(c), "count": c.count, "seconds": self.seconds_of(c), "hops": self.hops_of(c)}
+                | {"exposed": self.exposed_of(c)}
+                for c in self.collectives
+            ],
+            "unpriced": list(self.unpriced),
+        }
+
+    def __repr__(self) -> str:
+        lines = [f"Estimate for each device on {self.placement}"]
+        for label, rows in {**self._time_rows(), **self._memory_rows(), "not priced": self.unpriced}.items():
+            lines += [f"  {label if index == 0 else '':15}{row}" for index, row in enumerate(rows)]
+        return "\n".join(lines)
+
+    def _time_rows(self) -> dict[str, Sequence[str]]:
+        sent = f"{format_bytes(self.bytes_sent)} sent in {counted(sum(map(runs, self.collectives)), 'collective')}"
+        times = [
+            (sum(map(self.exposed_of, alike)), sum(self.seconds_of(c) * runs(c) for c in alike), name)
+            for name, alike in self.collectives.by(action).items()
+        ]
+        links = ", ".join(f"{format_bytes(size)} along {name}" for name, size in self._busiest_links().items())
+        return {
+            "step": [
+                f"{format_seconds(self.step_seconds)} ({format_seconds(self.seconds_overlapped)} with full overlap, "
+                f"{format_seconds(self.seconds)} with none)"
+            ],
+            "utilization": [
+                f"{self.utilization:.0%} of the peak bf16 FLOP/s"
+                + ("" if self.mfu is None else f"; MFU {self.mfu:.0%}")
+            ],
+            "compute": [
+                f"{format_seconds(self.compute_seconds)} for {format_flops(self.flops)} and their memory traffic"
+            ],
+            "communication": [
+                f"{format_seconds(self.communication_seconds)} for {sent}" if self.collectives else "none",
+                *(
+                    f"{format_seconds(seconds):>9}  {name}, {_how_exposed(exposed, seconds)}"
+                    for exposed, seconds, name in sorted(times, reverse=True)[:_SHOWN]
+                ),
+            ],
+            "offloading": self._host_rows(),
+            "busiest links": [links] if links else [],
+        }
+
+    def _host_rows(self) -> Sequence[str]:
+        if not self.host_seconds:
+            return []
+        exposed = sum(event.exposed * event.runs for event in self.schedule.events if event.stream == HOST)
+        return [f"{format_seconds(self.host_seconds)} to and from the host, {_how_exposed(exposed, self.host_seconds)}"]
+
+    def _verdict(self) -> str:
+        room, margin = format_bytes(self.target.memory), format_bytes(abs(self.margin))
+        verdict = f"fits in {room} with {margin} to spare" if self.fits else f"DOES NOT FIT in {room}, by {margin}"
+        return verdict + ", a close call" * self.is_close_call
+
+    def _memory_rows(self) -> dict[str, Sequence[str]]:
+        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for live in self.memory.largest:
+            place = f" at {any_layer(live.source)}" if live.source.stack else ""
+            name = fold_numbers(live.name) if live.kind == "argument" else live.name
+            alike[live.type, name + place].append(live.bytes)
+        largest = sorted(alike.items(), key=lambda item: -sum(item[1]))[:_SHOWN]
+        return {
+            "memory": [
+                f"{self.memory}: {self._verdict()}",
+                *(
+                    f"{format_bytes(sum(sizes)):>9}  {f'{len(sizes)} × ' * (len(sizes) > 1)}{type}  {name}"
+                    for (type, name), sizes in largest
+                ),
+            ]
+        }
+
+
+def cost(
+    prediction: Prediction,
+    target: TargetLike = targets.DEFAULT,
+    *,
+    slice_shape: str | Sequence[int] | None = None,
+    placement: AxisChoices | None = None,
+    kernels: Mapping[str, Any] | None = None,
+    model_flops: float | None = None,
+) -> Cost:
+    if model_flops is not None and not (isinstance(model_flops, numbers.Real) and 0 < float(model_flops) < 1e30):
+        raise InputError(f"model_flops is {model_flops!r}. Give the FLOPs of one step on all devices, such as 6e15.")
+    chip = targets.load(target)
+    placed = place(mesh_axes(prediction), chip, slice_shape=slice_shape, placement=placement)
+    return priced(prediction, optimized(on_platform(prediction, chip.platform)), placed, kernels, model_flops)
+
+
+def priced(
+    prediction: Prediction,
+    finished: Prediction,
+    placed: Placement,
+    kernels: Mapping[str, Any] | None = None,
+    model_flops: float | None = None,
+) -> Cost:
+    """The cost of one `finished` form of a prediction, whichever back end made it."""
+    listed = collectives(finished.partitioned.module)
+    durations = Durations(placed, listed, kernels)
+    schedule = Schedule(finished, durations)
+    return Cost(placed, listed, schedule, durations.unpriced, prediction, finished, model_flops)
+
+
+def mesh_axes(prediction: Prediction) -> list[tuple[str, int]]:
+    module = prediction.partitioned.module
+    axes = list(prediction.mesh.shape.items()) if prediction.mesh else [("partitions", module.partitions)]
+    return [("replicas", module.replicas)] * (module.replicas > 1) + axes
+
+
+def _line(collective: Collective) -> Hashable:
+    """What a collective keeps through the later passes, which may change its kind and its size."""
+    return collective.source, collective.axes
+
+
+def _how_exposed(exposed: float, seconds: float) -> str:
+    if exposed >= 0.995 * seconds:
+        return "all exposed"
+    return f"{format_seconds(exposed)} exposed" if exposed > 0.005 * seconds else "hidden"

@@ -1,0 +1,198 @@
+"""Peak memory on one device, and what fills it. `buffers.py` says which buffers are in use when."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmdsim.analysis.names import argument_names
+from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.buffers import Assignment
+from spmdsim.cost.fusion import is_relabelling, stored_bytes
+from spmdsim.cost.kernels import kernels_of
+from spmdsim.cost.ordering import frugal_orders
+from spmdsim.cost.overlap import Moments, one_at_a_time
+from spmdsim.errors import InputError
+from spmdsim.ir import Block, Op, Value
+from spmdsim.records.source import Source
+from spmdsim.records.units import format_bytes
+
+ARGUMENT, RESULT, SAVED, GATHERED, TEMPORARY = "argument", "result", "saved for backward", "gathered", "temporary"
+_POINTER = 8  # XLA returns several results as a tuple, which is a table with an entry for each.
+
+
+class _LiveFields(NamedTuple):
+    name: str
+    type: str
+    bytes: int
+    source: Source
+    kind: str
+
+
+class LiveValue(_LiveFields):
+    """One device's shard of a value. `kind` is "argument", "result" or "temporary".
+
+    Users unpack those five as a tuple, so the rest lies outside it.
+    """
+
+    role: str = TEMPORARY
+    """Its `kind`, but a temporary may be "saved for backward" or "gathered"."""
+
+    @property
+    def scope(self) -> str:
+        return self.source.scope
+
+    @property
+    def line(self) -> str:
+        """Such as `model.py:41`, or nothing if it is not known."""
+        return str(Source(self.source.stack)) if self.source.stack else ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Memory:
+    """Bytes on one device. `timeline` has what is alive during each kernel in order, with one iteration of a loop."""
+
+    peak: int
+    argument_bytes: int
+    output_bytes: int
+    donated_bytes: int
+    timeline: list[tuple[Op, int]]
+    peak_op: Op | None
+    _step: int
+    _assignment: Assignment
+    _prediction: Prediction
+
+    @cached_property
+    def largest(self) -> tuple[LiveValue, ...]:
+        """Every value that is alive at the peak, largest first."""
+        arguments = self._prediction.partitioned.module.main.body.args
+        names = dict(zip(arguments, argument_names(self._prediction), strict=True))
+        results, found = set(self._assignment.results), []
+        for buffer in self._assignment.buffers:
+            if not buffer.first <= self._step <= buffer.last:
+                continue
+            if (value := buffer.values[0][1]) in names:
+                found.append(_live(names[value], value, Source(), ARGUMENT))
+            elif buffer in results:
+                found.append(_described(buffer.values[-1][1], names, RESULT))
+            else:
+                value = buffer.value_at(self._step)
+                found.append(_described(value, names, _role(value, self._assignment.last_reader.get(value))))
+        return tuple(sorted(found, key=lambda live: -live.bytes))
+
+    def by(self, key: str) -> dict[str, int]:
+        """The bytes at the peak for each "role", "line" or "scope", most first."""
+        if key not in ("role", "line", "scope"):
+            raise InputError(f"Memory cannot be split by {key!r}. Choose role, line or scope.")
+        sizes: Counter[str] = Counter()
+        for live in self.largest:
+            sizes[getattr(live, key)] += live.bytes
+        return dict(sizes.most_common())
+
+    def to_json(self) -> dict[str, Any]:
+        totals = {name: getattr(self, name) for name in ("peak", "argument_bytes", "output_bytes", "donated_bytes")}
+        largest = [{**live._asdict(), "source": str(live.source), "role": live.role} for live in self.largest[:20]]
+        return totals | {"roles": self.by("role"), "largest": largest}
+
+    def __repr__(self) -> str:
+        donated = f", {format_bytes(self.donated_bytes)} of them donated" if self.donated_bytes else ""
+        return (
+            f"{format_bytes(self.peak)} at the peak (arguments {format_bytes(self.argument_bytes)}{donated}; "
+            f"results {format_bytes(self.output_bytes)})"
+        )
+
+
+def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = None) -> Memory:
+    """Under a schedule for each block. Without one, nothing overlaps and the order is the one that needs least."""
+    kernels, body = kernels_of(prediction), prediction.partitioned.module.main.body
+    moments = moments or {block: one_at_a_time(order) for block, order in frugal_orders(prediction).items()}
+    donated = _donated(prediction) - kernels.on_host
+    lends_results = kernels.platform != "gpu" or prediction.options.behaviours.results_hold_temporaries
+    assignment = Assignment(kernels, moments, donated, lends_results)
+    table = _POINTER * len(body.returns) if len(body.returns) > 1 else 0
+    before, *during = (_bytes_in_use(assignment) + table).tolist()
+    step = int(np.argmax(during)) if during else -1
+    arguments, results = ([v for v in values if v not in kernels.on_host] for values in (body.args, body.returns))
+    return Memory(
+        peak=during[step] if during else before,
+        argument_bytes=_total(arguments),
+        output_bytes=_total(results) + table,
+        donated_bytes=_total(donated),
+        timeline=list(zip(assignment.steps, during, strict=True)),
+        peak_op=assignment.steps[step] if during else None,
+        _step=step,
+        _assignment=assignment,
+        _prediction=prediction,
+    )
+
+
+def _bytes_in_use(assignment: Assignment) -> np.ndarray:
+    """Before the first step, and at each."""
+    changes = [0] * (len(assignment.steps) + 2)
+    for buffer in assignment.buffers:
+        changes[buffer.first + 1] += buffer.size
+        changes[buffer.last + 2] -= buffer.size
+    return np.cumsum(np.array(changes[:-1], object))
+
+
+def _total(values: Iterable[Value]) -> int:
+    return sum(stored_bytes(value.type) for value in values)
+
+
+def _donated(prediction: Prediction) -> set[Value]:
+    """A donation is of use only if some result can take the buffer: one whose shard is as large."""
+    body = prediction.partitioned.module.main.body
+    takers = Counter(stored_bytes(value.type) for value in body.returns)
+    donated = set()
+    for argument, attrs in zip(body.args, prediction.program.module.main.arg_attrs, strict=False):
+        size = stored_bytes(argument.type)
+        if (attrs.get("jax.buffer_donor") or "tf.aliasing_output" in attrs) and takers[size]:
+            takers[size] -= 1
+            donated.add(argument)
+    return donated
+
+
+def _live(name: str, value: Value, source: Source, role: str) -> LiveValue:
+    kind = role if role in (ARGUMENT, RESULT) else TEMPORARY
+    live = LiveValue(name, repr(value), stored_bytes(value.type), source, kind)
+    live.role = role
+    return live
+
+
+def _described(value: Value, arguments: Mapping[Value, str], role: str) -> LiveValue:
+    op = _maker(value)
+    if op is None:
+        name = f"copy of {arguments[value]}" if value in arguments else "loop carry"
+        return _live(name, value, value.op.loc.source if value.op else Source(), role)
+    if op.name == "copy":
+        return _live(f"copy of {arguments[op.operands[0]]} in another layout", value, op.loc.source, role)
+    return _live(op.name, value, op.loc.source, role)
+
+
+def _maker(value: Value) -> Op | None:
+    """The op that computes a value. For what a scan stacks, it is the one that computes each piece."""
+    op = value.op
+    if op is None or op.name != "while":
+        return op
+    inner = _maker(op.regions[1].returns[op.results.index(value)])
+    if inner is None or inner.name != "dynamic_update_slice":
+        return inner
+    piece = inner.operands[1]
+    while piece.op and is_relabelling(piece.op):
+        piece = piece.op.operands[0]
+    return _maker(piece) or inner
+
+
+def _role(value: Value, last_reader: Op | None) -> str:
+    op = _maker(value) or value.op
+    if op is None or op.name == "copy":
+        return TEMPORARY
+    if op.name == "all_gather":
+        return GATHERED
+    is_saved = last_reader and last_reader.loc.source.phase != "forward" and op.loc.source.phase == "forward"
+    return SAVED if is_saved else TEMPORARY

@@ -1,0 +1,90 @@
+"""An order for a block's kernels in which values die early. XLA: `hlo_memory_scheduler.cc`.
+
+The per-device program lists its ops in the order in which the results need them. Taken literally, that would keep
+every activation until its weight's gradient is wanted, at the very end of a training step. So XLA also tries a greedy
+order, which always runs the ready kernel that frees the most bytes beyond those it writes, and keeps the better one.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from spmdsim.compiler.prediction import Prediction
+from spmdsim.compiler.remembered import remembered
+from spmdsim.cost.fusion import stored_bytes
+from spmdsim.cost.kernels import Graph, Kernel, kernels_of
+from spmdsim.ir import Block, Value
+
+
+@remembered
+def frugal_orders(prediction: Prediction) -> dict[Block, list[Kernel]]:
+    """The order for each block. A block comes after those inside it."""
+    return {block: _frugal_order(graph) for block, graph in kernels_of(prediction).graphs.items()}
+
+
+def _frugal_order(graph: Graph) -> list[Kernel]:
+    sizes = {value: stored_bytes(value.type) for kernel in graph.kernels for value in kernel.writes}
+    mortal = sizes.keys() - graph.outputs
+    readers: dict[Value, list[Kernel]] = {value: [] for value in mortal}
+    for kernel in graph.kernels:
+        for value in kernel.reads:
+            if value in readers:
+                readers[value].append(kernel)
+    orders = _greedy(graph.kernels, sizes, readers), graph.kernels
+    return min(orders, key=lambda order: _peak(order, sizes, readers))
+
+
+def _greedy(kernels: list[Kernel], sizes: dict[Value, int], readers: dict[Value, list[Kernel]]) -> list[Kernel]:
+    """Of kernels that free as much, the one with more users goes first, and then the one that became ready last."""
+    users: dict[Kernel, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        for need in kernel.needs:
+            users[need].append(kernel)
+    missing = {kernel: len(kernel.needs) for kernel in kernels}
+    left = {value: len(reading) for value, reading in readers.items()}
+    ready: list[tuple[float, int, int, Kernel]] = []
+    clock = itertools.count()
+
+    def offer(kernel: Kernel) -> None:
+        made = sum(sizes[value] for value in kernel.writes)
+        freed = sum(sizes[value] for value in kernel.reads if left.get(value) == 1)
+        growth = made - freed if made > 8 else -float("inf")  # Scalars go at once.
+        heapq.heappush(ready, (growth, -len(users[kernel]), -next(clock), kernel))
+
+    for kernel in kernels:
+        if not kernel.needs:
+            offer(kernel)
+    order = []
+    while ready:
+        kernel = heapq.heappop(ready)[-1]
+        if missing.pop(kernel, None) is None:  # It was offered again, and has run.
+            continue
+        order.append(kernel)
+        improved: list[Kernel] = []
+        for value in kernel.reads:
+            if value in left:
+                left[value] -= 1
+                improved += readers[value] if left[value] == 1 else ()
+        for user in users[kernel]:
+            missing[user] -= 1
+        for other in dict.fromkeys(users[kernel] + improved):
+            if missing.get(other) == 0:
+                offer(other)
+    return order
+
+
+def _peak(order: Iterable[Kernel], sizes: dict[Value, int], readers: dict[Value, list[Kernel]]) -> int:
+    read: Counter[Value] = Counter()
+    live = peak = 0
+    for kernel in order:
+        for value in kernel.writes:
+            live += sizes[value]
+        peak = max(peak, live)
+        for value in kernel.reads:
+            if value in readers:
+                read[value] += 1
+                live -= sizes[value] if read[value] == len(readers[value]) else 0
+    return peak

@@ -1,0 +1,134 @@
+"""The schedule of one step: when each kernel runs, and how long the compute stream waits for each collective.
+
+`overlap.py` schedules one block. A loop is then one kernel of the block around it, as long as all its iterations:
+
+    compute   | embed | [ x @ w1 | h @ w2 ] × 32            | loss |
+    links             | [  gather w2 ]                              | all-reduce |
+
+Nothing crosses from one iteration to the next. Of a conditional's branches, the slowest counts.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost import chrome_trace
+from spmdsim.cost.durations import Durations
+from spmdsim.cost.events import Event, Loop
+from spmdsim.cost.kernels import COMPUTE, HOST, LINKS, Kernel, kernels_of
+from spmdsim.cost.opaque import opaque_name
+from spmdsim.cost.ordering import frugal_orders
+from spmdsim.cost.overlap import Moments, Overlap, overlap
+from spmdsim.ir import Block, Op
+from spmdsim.ir.loops import trip_count
+from spmdsim.records.collective import op_name
+from spmdsim.records.units import format_seconds
+from spmdsim.records.wording import action
+
+
+class _Timed(NamedTuple):
+    """One run of a block. `busy` has the seconds for which each stream works."""
+
+    times: Overlap
+    durations: dict[Kernel, float]
+    bodies: dict[Kernel, list[tuple[Block, int]]]
+    busy: Counter[str]
+    flops: float
+
+
+class Schedule:
+    """`events` are in order of their start, and those in a loop are listed once."""
+
+    def __init__(self, prediction: Prediction, durations: Durations) -> None:
+        self._durations = durations
+        self._main = prediction.partitioned.module.main.body
+        self._stored = kernels_of(prediction).stored
+        self._timed: dict[Block, _Timed] = {}
+        for block, order in frugal_orders(prediction).items():
+            self._timed[block] = self._time(block, order)
+        whole = self._timed[self._main]
+        self.seconds: float = whole.times.seconds
+        self.flops: float = whole.flops
+        self.busy: dict[str, float] = {stream: float(whole.busy[stream]) for stream in (COMPUTE, LINKS, HOST)}
+
+    @property
+    def moments(self) -> dict[Block, Moments]:
+        return {block: timed.times.moments for block, timed in self._timed.items()}
+
+    @cached_property
+    def events(self) -> tuple[Event, ...]:
+        found = (self._event(*each) for each in self._walk(self._main, 0.0, 1))
+        return tuple(sorted((event for event in found if event.seconds), key=lambda event: event.start))
+
+    @cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        found = []
+        for timed, kernel, start, _ in self._walk(self._main, 0.0, 1):
+            if kernel.op.name == "while" and (iterations := timed.bodies[kernel][1][1]):
+                start += timed.durations[kernel]
+                each = sum(self._timed[body].times.seconds for body in kernel.bodies)
+                found.append(Loop(start, each, iterations, kernel.op.loc.source))
+        return tuple(sorted(found, key=lambda loop: loop.start))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a Chrome trace, which ui.perfetto.dev opens. No other kind of file is replaced."""
+        chrome_trace.save(self.events, self.loops, path)
+
+    def __repr__(self) -> str:
+        waiting = format_seconds(max(self.seconds - self.busy[COMPUTE], 0))
+        return f"Schedule({len(self.events):,} events in {format_seconds(self.seconds)}, of which {waiting} exposed)"
+
+    def _time(self, block: Block, order: list[Kernel]) -> _Timed:
+        durations = {kernel: self._durations.seconds(kernel, self._stored) for kernel in order}
+        bodies = {kernel: self._bodies(kernel) for kernel in order if kernel.bodies}
+        flops = sum(map(self._durations.flops, block.ops))
+        busy: Counter[str] = Counter()
+        for kernel, seconds in durations.items():
+            busy[kernel.stream] += seconds  # type: ignore[assignment]
+        whole, occupies = dict(durations), {}
+        for kernel, run in bodies.items():
+            inside: Counter[str] = Counter()
+            for body, times in run:
+                timed = self._timed[body]
+                whole[kernel] += times * timed.times.seconds
+                flops += times * timed.flops
+                inside.update({stream: times * seconds for stream, seconds in timed.busy.items()})
+            occupies[kernel] = [stream for stream in (LINKS, HOST) if inside[stream]]
+            busy.update(inside)
+        return _Timed(overlap(order, whole, occupies), durations, bodies, busy, flops)
+
+    def _bodies(self, kernel: Kernel) -> list[tuple[Block, int]]:
+        """The blocks that a loop, a conditional or a call runs, and how often."""
+        if kernel.op.name != "while":
+            return [(max(kernel.bodies, key=lambda body: self._timed[body].times.seconds), 1)]
+        iterations = self._iterations(kernel.op)
+        return [(kernel.bodies[0], iterations + 1), (kernel.bodies[1], iterations)]
+
+    def _iterations(self, loop: Op) -> int:
+        iterations = trip_count(loop)
+        if iterations is None:
+            self._durations.note("the loop", loop, "runs an unknown number of times, and is counted once")
+        return 1 if iterations is None else iterations
+
+    def _walk(self, block: Block, start: float, runs: int) -> Iterator[tuple[_Timed, Kernel, float, int]]:
+        timed = self._timed[block]
+        for kernel, offset in timed.times.starts.items():
+            yield timed, kernel, start + offset, runs
+            inner = start + offset + timed.durations[kernel]
+            for body, times in timed.bodies.get(kernel, ()):
+                yield from self._walk(body, inner, runs * times) if times else ()
+                inner += self._timed[body].times.seconds
+
+    def _event(self, timed: _Timed, kernel: Kernel, start: float, runs: int) -> Event:
+        op, batch = kernel.op, tuple(self._durations.collectives(kernel))
+        if batch:
+            name = action(batch[0])
+        else:
+            name = "host transfer" if kernel.stream == HOST else opaque_name(op) or op_name(op.name)
+        exposed = timed.times.exposed.get(kernel, 0.0)
+        return Event(name, kernel.stream, start, timed.durations[kernel], exposed, runs, op.loc.source, batch)

@@ -1,0 +1,1 @@
+"""What to change: edits of a program, each tried by predicting again."""

@@ -1,0 +1,225 @@
+"""Weighs a suspected waste on the finished program, and tries its fixes.
+
+    stake      the most that could be saved. If that is little, or the later passes remove it, nothing is tried
+    trial      the module is edited and predicted again, down to the finished program
+    outcome    what the step and the peak lose. One must lose enough, at a bearable price in the other
+
+A trial takes about two predictions' time, so a large program gets only a few, and the largest stakes come first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from spmdsim.analysis.collectives import collectives
+from spmdsim.analysis.names import axes_of, folded
+from spmdsim.compiler.driver import optimized
+from spmdsim.compiler.optimize.all_gathers import cancel_all_gathers, permute_instead
+from spmdsim.compiler.optimize.narrow import narrow_collectives
+from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.estimate import Cost, priced
+from spmdsim.cost.topology import Placement
+from spmdsim.errors import Error
+from spmdsim.records.collective import Collective, runs
+from spmdsim.records.units import format_bytes, format_seconds
+from spmdsim.search.findings.context import Fix, Occurrence
+from spmdsim.search.findings.edits import Edit, merged, predict_with
+
+_SHARE_OF_STEP, _SHARE_OF_PEAK = 0.03, 0.05
+_MARGIN_OF_BOUNDS = 1.5  # A fix that cannot be tried must promise this much more.
+_BEARABLE = 0.25  # Of the step or of the peak, as the price of a saving in the other.
+_NEARLY_ALL = 0.7  # Of the stake. A fix that saves this much ends the search.
+_NOISE = 0.005
+_KNOWN_OF_THE_GPU_ALONE = (narrow_collectives, cancel_all_gathers, permute_instead)
+_OPS_FOR_TRIALS, _FEWEST_TRIALS, _MOST_TRIALS = 36_000, 3, 24
+
+
+class Saving(NamedTuple):
+    """`seconds` are those of the step, and `busy` those of computing and communicating with no overlap."""
+
+    seconds: float
+    busy: float
+    memory: int
+
+
+class Outcome(NamedTuple):
+    """`after` is the prediction with the fix, if that could be tried."""
+
+    fix: Fix
+    saving: Saving
+    worth: float
+    words: str
+    after: Prediction | None = None
+
+
+class Trials:
+    def __init__(self, prediction: Prediction, placement: Placement) -> None:
+        self._prediction, self._placement = prediction, placement
+        self._known: dict[Hashable, tuple[Prediction, Cost] | None] = {}
+        self.count = 0
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self._priced(self._prediction)
+
+    @cached_property
+    def _most(self) -> int:
+        size = 1 + sum(1 for _ in self._prediction.annotated.module.walk())
+        return min(max(_OPS_FOR_TRIALS // size, _FEWEST_TRIALS), _MOST_TRIALS)
+
+    def _priced(self, prediction: Prediction) -> Cost:
+        """A plan for the CPU stands for any accelerator, so it does not count on what only the GPU is known to do."""
+        if prediction.options.platform == "cpu" and not self._prediction.is_optimized:
+            options = prediction.options
+            disabled = options.flags.xla_disable_hlo_passes | {each.xla for each in _KNOWN_OF_THE_GPU_ALONE}
+            flags = dataclasses.replace(options.flags, xla_disable_hlo_passes=disabled)
+            prediction = dataclasses.replace(prediction, options=dataclasses.replace(options, flags=flags))
+        return priced(prediction, optimized(prediction), self._placement)
+
+    # The stake
+
+    def stake(self, group: Sequence[Occurrence]) -> Saving:
+        chip = self._placement.target
+        busy = sum(self._seconds(c, found) * found.needless for found in group for c in found.collectives)
+        busy += sum(found.flops for found in group) / chip.matmul_rate("bf16")
+        busy += sum(found.written for found in group) / chip.memory_bandwidth
+        memory = sum(found.held - found.price for found in group)
+        return Saving(min(busy, self.cost.step_seconds), busy, memory and min(memory, self.cost.peak_memory))
+
+    def _seconds(self, c: Collective, found: Occurrence) -> float:
+        """Its share of the time of what the later passes made of it. None of it, if they undo the waste."""
+        return (c.bytes * runs(c) / max(self._sent[_purpose(c)], 1)) * sum(
+            seconds
+            for (count, dtype), seconds in self._finished[_purpose(c)].items()
+            if (found.name != "sum-in-loop" or count == c.count) and (found.name != "late-cast" or dtype == c.dtype)
+        )
+
+    @cached_property
+    def _finished(self) -> dict[Hashable, dict[tuple[int | None, str], float]]:
+        """The time of the finished program's collectives, by purpose, and then by count and element type."""
+        seconds: dict[Hashable, dict[tuple[int | None, str], float]] = defaultdict(lambda: defaultdict(float))
+        for c in self.cost.collectives:
+            seconds[_purpose(c)][c.count, c.dtype] += self.cost.seconds_of(c) * runs(c)
+        return seconds
+
+    @cached_property
+    def _sent(self) -> dict[Hashable, int]:
+        listed = collectives(self._prediction.partitioned.module)
+        return {purpose: alike.total_bytes for purpose, alike in listed.by(_purpose).items()}
+
+    def _shares(self, saving: Saving) -> tuple[float, float]:
+        """Of the time and of the peak."""
+        seconds = max(saving.seconds / (self.cost.step_seconds or 1), saving.busy / (self.cost.seconds or 1))
+        return seconds, saving.memory and saving.memory / (self.cost.peak_memory or 1)
+
+    def matters(self, saving: Saving, margin: float = 1) -> bool:
+        seconds, memory = self._shares(saving)
+        return seconds >= margin * _SHARE_OF_STEP or memory >= margin * _SHARE_OF_PEAK
+
+    def worth(self, saving: Saving) -> float:
+        """One measure for ranking. A share of the memory counts half as much as a share of the time."""
+        seconds, memory = self._shares(saving)
+        return seconds + memory / (2 if memory > 0 else 20)
+
+    # The outcome
+
+    def best(self, group: Sequence[Occurrence]) -> Outcome | None:
+        """The best of the fixes that pass their trials, or else the first that cannot be tried.
+
+        One that hands back the results with other shardings may only leave the work to the caller, so it comes second.
+        """
+        stake, passed = self.stake(group), list[Outcome]()
+        for fix in _common_fixes(group):
+            if fix.edit is None:
+                if not passed:
+                    return self._bounded(fix, stake)
+            elif outcome := self._tried(fix, fix.edit):
+                passed.append(outcome)
+                if outcome.worth >= _NEARLY_ALL * self.worth(stake) and self._keeps_results(outcome):
+                    break
+        return max(passed, key=lambda outcome: (self._keeps_results(outcome), round(outcome.worth, 2)), default=None)
+
+    def _keeps_results(self, outcome: Outcome) -> bool:
+        """Or splits them further."""
+        old, new = (
+            each.annotated.module.main.body.returns for each in (self._prediction, outcome.after or self._prediction)
+        )
+        return all(was.sharding is now.sharding or axes_of(was) < axes_of(now) for was, now in zip(old, new))
+
+    def _bounded(self, fix: Fix, stake: Saving) -> Outcome | None:
+        if not self.matters(stake, _MARGIN_OF_BOUNDS) or not self._has_room_for(-stake.memory):
+            return None
+        parts = []
+        if stake.seconds > _NOISE * self.cost.step_seconds:
+            parts.append(f"{format_seconds(stake.seconds)} of a step of {format_seconds(self.cost.step_seconds)}")
+        if stake.memory > 0:
+            parts.append(f"{format_bytes(stake.memory)} of a peak of {format_bytes(self.cost.peak_memory)}")
+        price = f", and takes up to {format_bytes(-stake.memory)} more memory" if stake.memory < 0 else ""
+        words = f"Not tried, as it needs a new trace. On {self._chip} it saves at most {' and '.join(parts)}{price}."
+        return Outcome(fix, stake, self.worth(stake), words)
+
+    def _tried(self, fix: Fix, edit: Edit) -> Outcome | None:
+        if (predicted := self._predicted(edit)) is None:
+            return None
+        old, (after, new) = self.cost, predicted
+        saving = Saving(
+            old.step_seconds - new.step_seconds, old.seconds - new.seconds, old.peak_memory - new.peak_memory
+        )
+        seconds, memory = self._shares(saving)
+        is_faster = seconds >= _SHARE_OF_STEP and saving.seconds > _NOISE * old.step_seconds
+        is_smaller = memory >= _SHARE_OF_PEAK
+        if not ((is_faster and self._has_room_for(-saving.memory)) or (is_smaller and self._is_worth_the_time(saving))):
+            return None
+        step = _change("step", old.step_seconds, new.step_seconds, format_seconds)
+        peak = _change("peak", old.peak_memory, new.peak_memory, format_bytes)
+        return Outcome(fix, saving, self.worth(saving), f"Tried for {self._chip}: {step}, and {peak}.", after)
+
+    def _predicted(self, edit: Edit) -> tuple[Prediction, Cost] | None:
+        """None once the trials are used up, and if the edited program is refused or has more that is guessed."""
+        key = tuple(frozenset(part.items()) for part in edit)
+        if key not in self._known and self.count < self._most:
+            self.count += 1
+            try:
+                after = predict_with(edit, self._prediction)
+                is_as_sure = len(after.caveats) <= len(self._prediction.caveats)
+                self._known[key] = (after, self._priced(after)) if is_as_sure else None
+            except Error:
+                self._known[key] = None
+        return self._known.get(key)
+
+    def _has_room_for(self, more: int) -> bool:
+        return more <= 0 or more <= (self.cost.margin if self.cost.fits else _BEARABLE * self.cost.peak_memory)
+
+    def _is_worth_the_time(self, saving: Saving) -> bool:
+        """A short step may also take as long again as it would take to read the bytes that are saved."""
+        reading = saving.memory / self._placement.target.memory_bandwidth
+        return -saving.seconds <= max(_BEARABLE * self.cost.step_seconds, reading)
+
+    @property
+    def _chip(self) -> str:
+        return self._placement.target.name
+
+
+def _purpose(c: Collective) -> Hashable:
+    """What the later passes keep of a collective: the op that needs it, and whether it sums."""
+    return c._op.origin or c._op.loc, c.kind in ("all_reduce", "reduce_scatter")
+
+
+def _common_fixes(group: Sequence[Occurrence]) -> Iterator[Fix]:
+    """The fixes for the first occurrence, each made in all the layers that have one that reads the same."""
+    offered = [list(found.fixes()) for found in group]
+    for fix in offered[0]:
+        alike = [each for fixes in offered for each in fixes if each.text == fix.text]
+        edits = [each.edit for each in alike if each.edit]
+        names = folded(each.argument or "" for each in alike)
+        yield fix._replace(text=fix.text.replace("<argument>", names), edit=merged(edits) if edits else None)
+
+
+def _change(what: str, old: float, new: float, formatted: Callable[[Any], str]) -> str:
+    if abs(new - old) <= _NOISE * old:
+        return f"the {what} stays at {formatted(old)}"
+    return f"the {what} {'falls' if new < old else 'rises'} from {formatted(old)} to {formatted(new)}"

@@ -1,0 +1,137 @@
+import random
+import re
+from importlib import resources
+
+import pytest
+from analysis_kit import On
+
+import spmdsim
+from spmdsim.cost import targets
+
+OWN = """\
+name = "ring of eight"
+
+[chip]
+memory = 4e9
+memory_bandwidth = 1e11
+flops = 1e13
+
+[links]
+kind = "torus"
+shape = [8]
+wraparound = "always"
+bandwidth = 1e9
+latency = 0
+"""
+
+
+@pytest.fixture(scope="module")
+def plan():
+    on = On(x=8)
+    return spmdsim.predict(lambda a: on.pin(a @ a.T), on.arg((1000, 1000), "x"))
+
+
+def write(tmp_path, data):
+    path = tmp_path / "mine.toml"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+@pytest.mark.parametrize("name", targets.names())
+def test_every_figure_of_a_built_in_target_has_a_source(name):
+    cited = {key.strip() for keys, _ in targets.load(name).sources for key in keys.split(",")}
+    assert {"chip", "links.shape", "links.bandwidth", "links.latency", "network.bandwidth", "network.latency"} <= cited
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [OWN, OWN.replace("\n", "\r\n"), OWN.encode("utf-8-sig"), OWN.encode("utf-16")],
+    ids=["plain", "crlf", "bom", "utf-16"],
+)
+def test_a_users_own_file(tmp_path, saved):
+    on = On(x=8)
+    cost = spmdsim.predict(lambda a: on.pin(a), on.arg((1000, 1000), "x")).cost(write(tmp_path, saved))
+    assert cost.communication_seconds == pytest.approx(4e6 / 2e9)
+    assert "ring of eight, 1 slice of 8 (wraparound on X)" in str(cost)
+
+
+def test_a_file_changes_only_what_it_names(tmp_path):
+    mine, base = targets.load(write(tmp_path, 'base = "h100"\n[network]\nbandwidth = 1e9')), targets.load("h100")
+    assert (mine.name, mine.network.bandwidth) == ("mine", 1e9)
+    assert (mine.network.latency, mine.link, mine.flops) == (base.network.latency, base.link, base.flops)
+
+
+def test_rates_follow_the_element_type():
+    h100 = targets.load("H100")
+    assert [h100.matmul_rate(t) for t in ("f16", "f8E4M3FN", "ui8", "f32", "complex<f32>")] == [
+        9.9e14,
+        2e15,
+        2e15,
+        5e14,
+        9.9e14,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("bandwidth = 1e9", "bandwith = 1e9", "Did you mean bandwidth"),
+        ("memory = 4e9", 'memory = "4 GB"', "chip.memory must be a number"),
+        ("memory = 4e9", "memory = nan", "chip.memory must be a number"),
+        ("memory = 4e9", "memory = 4 GB", "not valid TOML"),
+        ("latency = 0", "", "links.latency is missing"),
+        ("[8]", "[0]", "not the shape"),
+        ("[8]", "[4]", "no network between slices"),
+        ('"torus"', '"tree"', "torus or switch"),
+        ('name = "ring of eight"', 'base = "h1000"', "base is 'h1000'"),
+    ],
+)
+def test_a_bad_file_names_the_cause(plan, tmp_path, old, new, message):
+    with pytest.raises(spmdsim.Error, match=message):
+        plan.cost(write(tmp_path, OWN.replace(old, new)))
+
+
+@pytest.mark.parametrize(("target", "message"), [("v7", "tpu-v5e"), ("gone.toml", "Cannot read"), (8, "not int")])
+def test_an_unknown_target(plan, target, message):
+    with pytest.raises(spmdsim.Error, match=message):
+        plan.cost(target)
+
+
+def test_mutated_files_give_a_cost_or_an_error(plan, tmp_path):
+    rng = random.Random(0)
+    odd = ["0", "-1", "1e999", "1e-300", "true", '""', "[]", "[[1]]", "{}", "[1,2,3,4]", "1979-05-27", "9" * 5000]
+    odd += [
+        "[" * 5000,
+        '"switch"',
+        '"cubes"',
+        "[2, 2, 2]",
+        "[99999999]",
+        "1e30",
+        "1e-15",
+        "{ bf16 = [] }",
+        "{ f99 = 1 }",
+    ]
+    texts = [OWN, *(resources.files(targets).joinpath(f"{n}.toml").read_text() for n in ("h100", "tpu-v4"))]
+    outcomes = set()
+    for _ in range(400):
+        text = rng.choice(texts)
+        for _ in range(rng.randint(1, 2)):
+            value = rng.choice(list(re.finditer(r"(?<== ).*|^.*", text, re.MULTILINE)))
+            text = text[: value.start()] + rng.choice([*odd, "", "chip = 1", "base = []"]) + text[value.end() :]
+        data = bytearray(text.encode())
+        if rng.random() < 0.2:
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            cost = plan.cost(write(tmp_path, bytes(data)))
+            assert cost.seconds > 0
+            outcomes.add(str(cost).split()[0])
+        except spmdsim.Error:
+            outcomes.add("Error")
+    assert outcomes == {"Estimate", "Error"}
+
+
+@pytest.mark.parametrize(
+    ("text", "platform"), [(OWN, "tpu"), ('base = "a100"', "gpu"), ('platform = "gpu"\n' + OWN, "gpu")]
+)
+def test_a_target_brings_its_platform(tmp_path, text, platform):
+    assert targets.load(write(tmp_path, text)).platform == platform
