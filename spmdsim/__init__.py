@@ -17,12 +17,12 @@ from spmdsim.errors import DeadlockError, Error, InputError, LimitError, RunErro
 
 if TYPE_CHECKING:
     from spmdsim import plots, teach, testing
-    from spmdsim.advice import advise
-    from spmdsim.advice.sweeping import mesh_shapes, sweep
+    from spmdsim.choosing import advise, sweep
     from spmdsim.plan import Plan, predict
     from spmdsim.records.collective import Collective
     from spmdsim.records.trace import Trace
     from spmdsim.runtime.host_devices import force_host_devices
+    from spmdsim.search.sweep.sweeping import mesh_shapes
     from spmdsim.verify import Verdict
     from spmdsim.verify.running import execute
     from spmdsim.watching.block import watch
@@ -60,15 +60,15 @@ _HOMES = {
     "Plan": "plan",
     "Trace": "records.trace",
     "Verdict": "verify",
-    "advise": "advice",
+    "advise": "choosing",
     "compare": "xla",
     "diff": "xla",
     "execute": "verify.running",
     "force_host_devices": "runtime.host_devices",
-    "mesh_shapes": "advice.sweeping",
+    "mesh_shapes": "search.sweep.sweeping",
     "observe": "xla",
     "predict": "plan",
-    "sweep": "advice.sweeping",
+    "sweep": "choosing",
     "watch": "watching.block",
 }
 

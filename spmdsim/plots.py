@@ -15,7 +15,6 @@ import numpy as np
 from jax.sharding import NamedSharding
 from matplotlib.axes import Axes
 
-from spmdsim.advice.ranking import Ranking, seconds_per
 from spmdsim.cost import targets
 from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error, InputError
@@ -32,6 +31,7 @@ from spmdsim.report.pictures import timeline as _timeline
 from spmdsim.report.pictures import tradeoff as _tradeoff
 from spmdsim.report.pictures import traffic as _traffic
 from spmdsim.report.pictures.canvas import new_axes, paint
+from spmdsim.search.sweep.ranking import Ranking, seconds_per
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.sharding import Dim, Sharding
 from spmdsim.teach.notation import read_array, read_mesh

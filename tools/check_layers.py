@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "spmdsim"
-PUBLIC_FACE = ["__init__", "__main__", "errors", "plan", "plots", "pytest_plugin"]
+PUBLIC_FACE = ["__init__", "__main__", "choosing", "errors", "plan", "plots", "pytest_plugin"]
 ROWS = [
     ["__init__", "__main__"],
     ["cli", "pytest_plugin"],
     ["testing"],
     ["plots"],
-    ["advice", "xla", "teach", "watching"],
+    ["choosing", "xla", "teach", "watching"],
     ["plan"],
     ["report"],
     ["search"],

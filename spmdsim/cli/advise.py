@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     limit = common.memory_limit(options)
     subject, args = common.load_subject(options.program, None, options.platform, options.target)
     plan = common.predict_subject(subject, args, options)
-    from spmdsim.advice import advise  # It imports jax, which a script must be the first to do.
+    from spmdsim.choosing import advise  # It imports jax, which a script must be the first to do.
     from spmdsim.cost.targets import DEFAULT
 
     own = plan._prediction.program.module.partitions

@@ -18,7 +18,7 @@ from spmdsim.errors import InputError
 from spmdsim.frontend.script import Script
 
 if TYPE_CHECKING:
-    from spmdsim.advice.ranking import Candidate, Ranking
+    from spmdsim.search.sweep.ranking import Candidate, Ranking
 
 _PICTURES = (".png", ".svg", ".pdf")
 _CREATOR = "spmdsim sweep"
@@ -50,9 +50,11 @@ def run(options: argparse.Namespace) -> int:
     if options.plot:
         _check_replaceable(options.plot)
     build = script.find(options.devices)
-    from spmdsim.advice.sweeping import Sweep  # It imports jax, which the script must be the first to do.
+    from spmdsim.choosing import plan_of  # It imports jax, which the script must be the first to do.
+    from spmdsim.search.sweep.sweeping import Sweep
 
-    work = Sweep.of(build, _choices(options), options.target, limit, options.per, common.compiler_options(options))
+    flags = common.compiler_options(options)
+    work = Sweep.of(build, _choices(options), options.target, limit, options.per, flags, plan_of)
     tried: list[Candidate] = []
     with contextlib.suppress(KeyboardInterrupt), script.running():
         for candidate in work.run(progress=None):
@@ -65,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choices(options: argparse.Namespace) -> list[dict[str, Any]]:
-    from spmdsim.advice.sweeping import mesh_shapes
+    from spmdsim.search.sweep.sweeping import mesh_shapes
 
     if not options.axes and not options.vary:
         raise InputError("There is nothing to vary. Give --devices 64 --axes fsdp,tensor, or --vary batch=8,16.")

@@ -4,7 +4,6 @@
     print(advice[0].code)
 
 `dimensions` finds what can be split, `candidates` proposes layouts, and `search` predicts and prices them.
-`sweeping` is the other search, which traces the program again for each choice.
 """
 
 from __future__ import annotations
@@ -19,57 +18,38 @@ import jax
 from jax.sharding import PartitionSpec
 
 from spmdsim._util import limits
-from spmdsim.advice.arguments import check_positive
-from spmdsim.advice.layouts import Space, result_specs
-from spmdsim.advice.progress import progress_bar
-from spmdsim.advice.search import Search, Trial
-from spmdsim.advice.suggestion import Advice, Constraint, Suggestion
-from spmdsim.compiler.driver import on_platform, predict_program
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.cost.estimate import Cost, cost
 from spmdsim.cost.topology import place
 from spmdsim.errors import InputError, UnsupportedError
-from spmdsim.frontend.load import load
-from spmdsim.plan import Plan
 from spmdsim.records.units import counted, format_bytes, format_seconds
+from spmdsim.search.advice.layouts import Space, result_specs
+from spmdsim.search.advice.search import Search, Trial
+from spmdsim.search.advice.suggestion import Advice, Constraint, PlanT, Suggestion
+from spmdsim.search.progress import progress_bar
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.notation import format_type
 from spmdsim.sharding.parse import parse_mesh
-
-__all__ = ["advise"]
 
 _NEARLY = 0.97  # Down to this share of a simpler layout's time, another is not worth listing.
 _WORTH_A_CHANGE = 0.999  # Likewise against the program as written.
 _USUAL_DEVICES = 8
 
 
-def advise(
-    program: Any,
-    /,
-    *args: Any,
-    target: targets.TargetLike | None = targets.DEFAULT,
-    devices: int | None = None,
-    mesh: str | Mapping[str, int] | None = None,
-    memory_limit: float | None = None,
-    budget: float = 30.0,
-    top: int = 3,
-    progress: bool | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    platform: str | None = None,
-) -> Advice:
-    """The `top` fastest shardings found in `budget` seconds that fit in `memory_limit` bytes, or in the chip.
-
-    `program` is a Plan, or anything that `predict` takes; it need have no shardings. The search tries meshes of
-    `devices` devices (by default as many as the program has, else as JAX has, else 8), or only `mesh` if that gives
-    sizes by axis name. A progress bar is shown on a terminal, unless `progress` says otherwise.
-    """
-    chip = targets.load(target or targets.DEFAULT)
-    for name, number in {"budget": budget, "memory_limit": memory_limit, "top": top, "devices": devices}.items():
-        check_positive(name, number, whole=name in ("top", "devices"), optional=name in ("memory_limit", "devices"))
-    loaded = None if isinstance(program, Plan) else load(program, args, kwargs, platform, chip.platform)
-    start = time.monotonic()
-    given = on_platform(predict_program(loaded) if loaded else program._prediction, chip.platform)
+def advice_for(
+    given: Prediction,
+    chip: targets.Target,
+    devices: int | None,
+    mesh: str | Mapping[str, int] | None,
+    limit: int,
+    start: float,
+    budget: float,
+    top: int,
+    progress: bool | None,
+    to_plan: Callable[[Prediction], PlanT],
+) -> Advice[PlanT]:
+    """What `spmdsim.advise` returns. The budget is counted from `start`, a reading of `time.monotonic`."""
     if given.program.module.per_device or given.program.module.replicas > 1:
         raise UnsupportedError(
             "This program is already split by hand. Ask for advice on the function that it was made from."
@@ -80,17 +60,16 @@ def advise(
     price = functools.partial(cost, target=chip)
     on_as_many = given.program.module.partitions == devices
     baseline = cost(given, chip if on_as_many else dataclasses.replace(chip, slice_shape=None))
-    limit = int(memory_limit or chip.memory)
     with progress_bar("Searching", progress) as bar:
         search = Search(space, price, limit, budget, lambda spent, s: bar(spent, _status(s)), start=start, reserved=top)
         trials = search.run(devices, fixed, top, max(rate for _, rate in chip.flops))
     found: list[Suggestion] = []
     for trial in trials:
         if not found or time.monotonic() + search.seconds_each < start + budget:
-            found.append(_suggestion(space, trial, price, baseline))
+            found.append(_suggestion(space, trial, price, baseline, to_plan))
     if given.mesh and given.mesh.size == devices and fixed in (None, given.mesh) and baseline.peak_memory <= limit:
         found = [s for s in found if s.seconds < baseline.step_seconds * _WORTH_A_CHANGE] + [
-            _as_written(space, baseline)
+            _as_written(space, baseline, to_plan)
         ]
     fitting = _ranked([suggestion for suggestion in found if suggestion.cost.peak_memory <= limit])
     if not fitting:
@@ -124,7 +103,9 @@ def _machine(space: Space, devices: int | None, sizes: Any) -> tuple[int, Mesh |
     return devices, fixed
 
 
-def _suggestion(space: Space, trial: Trial, price: Callable[[Prediction], Cost], baseline: Cost) -> Suggestion:
+def _suggestion(
+    space: Space, trial: Trial, price: Callable[[Prediction], Cost], baseline: Cost, to_plan: Callable
+) -> Suggestion:
     """Predicted once more, with the result shardings spelled out as they will be pasted."""
     layout, results = trial.layout, trial.results
     prediction = space.predict(layout, results)
@@ -137,19 +118,29 @@ def _suggestion(space: Space, trial: Trial, price: Callable[[Prediction], Cost],
             for site, spec in sites
         ),
         removed=tuple(space.written[index].source for index in sorted(layout.removed)),
-        plan=Plan(prediction),
+        plan=to_plan(prediction),
         cost=priced,
         saving=baseline.step_seconds - priced.step_seconds,
         is_as_written=False,
+        _prediction=prediction,
         _arguments=layout.arguments,
         _results=results,
     )
 
 
-def _as_written(space: Space, baseline: Cost) -> Suggestion:
+def _as_written(space: Space, baseline: Cost, to_plan: Callable) -> Suggestion:
     layout, given = space.as_written, space.given
     return Suggestion(
-        dict(layout.mesh.shape), (), (), Plan(given), baseline, 0.0, True, layout.arguments, result_specs(given)
+        dict(layout.mesh.shape),
+        (),
+        (),
+        to_plan(given),
+        baseline,
+        0.0,
+        True,
+        given,
+        layout.arguments,
+        result_specs(given),
     )
 
 

@@ -6,20 +6,22 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import jax
 from jax.sharding import PartitionSpec
 
 from spmdsim._util.terminal import one_line
-from spmdsim.advice import paste
-from spmdsim.advice.layouts import has_explicit_axes
 from spmdsim.analysis.names import any_layer, argument_names, code_at
+from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost
-from spmdsim.plan import Plan
 from spmdsim.records.source import Source
 from spmdsim.records.units import counted, format_bytes, format_seconds
+from spmdsim.search.advice import paste
+from spmdsim.search.advice.layouts import has_explicit_axes
 from spmdsim.sharding.spec import Spec, format_spec
+
+PlanT = TypeVar("PlanT")
 
 
 class Constraint(NamedTuple):
@@ -31,7 +33,7 @@ class Constraint(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Suggestion:
+class Suggestion(Generic[PlanT]):
     """`plan` was predicted with exactly these shardings, and `saving` is in seconds against the program as given.
 
     `removed` are the places of the user's own constraints that it does without.
@@ -40,10 +42,11 @@ class Suggestion:
     mesh: dict[str, int]
     constraints: tuple[Constraint, ...]
     removed: tuple[Source, ...]
-    plan: Plan
+    plan: PlanT
     cost: Cost
     saving: float
     is_as_written: bool
+    _prediction: Prediction = field(repr=False)
     _arguments: tuple[Spec, ...] = field(repr=False)
     _results: tuple[Spec, ...] = field(repr=False)
 
@@ -54,23 +57,23 @@ class Suggestion:
     @property
     def in_specs(self) -> Any:
         """PartitionSpecs in a tuple like the positional arguments, then a dict of any keyword arguments."""
-        tree = self.plan._prediction.program.convention.in_tree
+        tree = self._prediction.program.convention.in_tree
         args, kwargs = tree.unflatten([_partition_spec(spec) for spec in self._leaves()])
         return (*args, kwargs) if kwargs else args
 
     @property
     def out_specs(self) -> Any:
-        convention = self.plan._prediction.program.convention
+        convention = self._prediction.program.convention
         return convention.out_tree.unflatten([_partition_spec(self._results[i]) for i in convention.results])
 
     @property
     def code(self) -> str:
         """Python that builds the mesh and the shardings, with `P` for PartitionSpec, and the edits to the function."""
-        convention = self.plan._prediction.program.convention
+        convention = self._prediction.program.convention
         args, kwargs = convention.in_tree.children()
         leaves, results = self._leaves(), [self._results[i] for i in convention.results]
         sizes, names = tuple(self.mesh.values()), tuple(self.mesh)
-        kind = "Explicit" if has_explicit_axes(self.plan._prediction) else "Auto"
+        kind = "Explicit" if has_explicit_axes(self._prediction) else "Auto"
         in_specs = paste.literal(args, leaves[: args.num_leaves], self._roots(args))
         out_specs = paste.literal(convention.out_tree, results, "result", paste.known_parts(args, leaves, "in_specs"))
         lines = [
@@ -101,7 +104,7 @@ class Suggestion:
             "saving": self.saving,
             "is_as_written": self.is_as_written,
             "placement": str(self.cost.placement),
-            "arguments": dict(zip(argument_names(self.plan._prediction), self._arguments)),
+            "arguments": dict(zip(argument_names(self._prediction), self._arguments)),
             "results": self._results,
             "constraints": [
                 {"file": source.file, "line": source.line, "type": type, "spec": tuple(spec)}
@@ -123,13 +126,13 @@ class Suggestion:
 
     def _leaves(self) -> list[Spec]:
         """An argument that the program never reads is replicated."""
-        convention = self.plan._prediction.program.convention
+        convention = self._prediction.program.convention
         specs = {slot.leaf: spec for slot, spec in zip(convention.slots, self._arguments)}
         return [specs.get(leaf, ()) for leaf in range(convention.in_tree.num_leaves)]
 
     def _roots(self, args: Any) -> list[str]:
         """The name of each positional argument, from the path of any of its leaves."""
-        prediction = self.plan._prediction
+        prediction = self._prediction
         paths = {slot.leaf: name for slot, name in zip(prediction.program.convention.slots, argument_names(prediction))}
         roots, start = [], 0
         for index, child in enumerate(args.children()):
@@ -141,10 +144,10 @@ class Suggestion:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Advice(Sequence[Suggestion]):
+class Advice(Sequence[Suggestion[PlanT]]):
     """Suggestions, best first. `baseline` prices the program as given; `finished` is false if time ran out."""
 
-    _suggestions: tuple[Suggestion, ...]
+    _suggestions: tuple[Suggestion[PlanT], ...]
     baseline: Cost
     memory_limit: int
     tried: int
@@ -154,10 +157,10 @@ class Advice(Sequence[Suggestion]):
         return len(self._suggestions)
 
     @overload
-    def __getitem__(self, index: int) -> Suggestion: ...
+    def __getitem__(self, index: int) -> Suggestion[PlanT]: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Suggestion]: ...
-    def __getitem__(self, index: int | slice) -> Suggestion | Sequence[Suggestion]:
+    def __getitem__(self, index: slice) -> Sequence[Suggestion[PlanT]]: ...
+    def __getitem__(self, index: int | slice) -> Suggestion[PlanT] | Sequence[Suggestion[PlanT]]:
         return self._suggestions[index]
 
     def to_json(self) -> dict[str, Any]:

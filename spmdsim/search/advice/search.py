@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spmdsim._util.gc_pause import gc_paused
-from spmdsim.advice import candidates
-from spmdsim.advice.layouts import Layout, Space, result_specs
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error
+from spmdsim.search.advice import candidates
+from spmdsim.search.advice.layouts import Layout, Space, result_specs
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec
 

@@ -10,9 +10,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from spmdsim.advice.dimensions import Scheme
-from spmdsim.advice.layouts import Layout, Space, dividing
 from spmdsim.cost.flops import flops
+from spmdsim.search.advice.dimensions import Scheme
+from spmdsim.search.advice.layouts import Layout, Space, dividing
 from spmdsim.sharding.arithmetic import factorizations
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec, make_spec, shard_count, spec_axes

@@ -10,9 +10,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import spmdsim
-from spmdsim.advice import paste
-from spmdsim.advice.layouts import Space
 from spmdsim.cli.main import main
+from spmdsim.search.advice import paste
+from spmdsim.search.advice.layouts import Space
 
 AMPLE = 1000  # Seconds: these searches end long before, so none depends on the clock.
 

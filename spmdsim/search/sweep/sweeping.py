@@ -16,40 +16,18 @@ from numbers import Real
 from typing import Any
 
 from spmdsim._util import limits
-from spmdsim.advice.arguments import check_positive
-from spmdsim.advice.progress import progress_bar
-from spmdsim.advice.ranking import Candidate, Choice, Ranking
 from spmdsim.compiler.options import checked_flags
 from spmdsim.cost import targets
 from spmdsim.errors import Error, InputError
-from spmdsim.frontend.load import load, with_arguments
-from spmdsim.plan import Plan, predict
 from spmdsim.records.source import Frame, Source
 from spmdsim.records.units import format_bytes
+from spmdsim.search.arguments import check_positive
+from spmdsim.search.progress import progress_bar
+from spmdsim.search.sweep.ranking import Candidate, Choice, Planned, Ranking
 from spmdsim.sharding.arithmetic import factorizations
 
 _MOST_CHOICES = 100_000
 _LONGEST_REASON = 300
-
-
-def sweep(
-    build: Callable[..., Any],
-    choices: Iterable[Choice] | Mapping[str, Iterable[Any]],
-    *,
-    target: targets.TargetLike | None = None,
-    memory_limit: float | None = None,
-    per: str | None = None,
-    compiler_options: Mapping[str, Any] | None = None,
-    progress: bool | None = None,
-) -> Ranking:
-    """The choices that fit in `memory_limit` bytes, or in the chip, fastest first. The others are in `.rest`.
-
-    `build(**choice)` gives what `predict` takes, or a pair of a function and its arguments. `choices` is a list of
-    dicts, or a dict of lists whose every combination is tried. Steps of different sizes compare by their time `per`
-    unit of one of the keys, such as "batch". A progress bar is shown on a terminal, unless `progress` says otherwise.
-    """
-    work = Sweep.of(build, choices, target, memory_limit, per, compiler_options)
-    return work.ranking(list(work.run(progress)))
 
 
 def mesh_shapes(devices: int, *axis_names: str) -> list[dict[str, int]]:
@@ -71,9 +49,13 @@ class Sweep:
     limit: int
     per: str | None
     flags: Mapping[str, Any]
+    plan_of: Callable[[Any, str, Mapping[str, Any]], Planned]
+    """Takes what `build` returned, a platform and the compiler's flags."""
 
     @staticmethod
-    def of(build: Any, choices: Any, target: Any, memory_limit: Any, per: str | None, flags: Any) -> Sweep:
+    def of(
+        build: Any, choices: Any, target: Any, memory_limit: Any, per: str | None, flags: Any, plan_of: Callable
+    ) -> Sweep:
         """Whatever would fail for every choice fails here, before the first trace."""
         if not callable(build):
             raise InputError(f"This {type(build).__name__} cannot be called. Give a function that takes a choice.")
@@ -83,7 +65,7 @@ class Sweep:
         for choice in listed:
             if per is not None and not (isinstance(amount := choice.get(per), Real) and float(amount) > 0):
                 raise InputError(f"per is {per!r}, but {choice} has no positive number of that name. Name a size.")
-        return Sweep(build, listed, chip, int(memory_limit or chip.memory), per, checked_flags(flags))
+        return Sweep(build, listed, chip, int(memory_limit or chip.memory), per, checked_flags(flags), plan_of)
 
     def run(self, progress: bool | None) -> Iterator[Candidate]:
         with progress_bar("Sweeping", progress) as report:
@@ -93,22 +75,17 @@ class Sweep:
 
     def ranking(self, tried: Sequence[Candidate]) -> Ranking:
         """Of the first choices, or all of them."""
-        untried = [Candidate(choice, reason="was not tried") for choice in self.choices[len(tried) :]]
+        untried: list[Candidate] = [Candidate(choice, reason="was not tried") for choice in self.choices[len(tried) :]]
         return Ranking.of([*tried, *untried], self.chip.name, self.limit, self.per)
 
     def _tried(self, choice: Choice) -> Candidate:
         try:
-            plan = self._predicted(self.build(**choice))
+            plan = self.plan_of(self.build(**choice), self.chip.platform, self.flags)
             cost = plan.cost(self.chip)
         except (Exception, SystemExit) as error:  # A config's own checks may exit.
             return Candidate(choice, reason=_failure(error))
         excess = cost.peak_memory - self.limit
         return Candidate(choice, plan, cost, f"needs {format_bytes(excess)} more memory" if excess > 0 else None)
-
-    def _predicted(self, made: Any) -> Plan:
-        subject, args = with_arguments(made._prediction.program if isinstance(made, Plan) else made)
-        program = load(subject, args, implied=self.chip.platform)
-        return predict(program, platform=self.chip.platform, compiler_options=self.flags)
 
 
 def _checked(choices: Any) -> list[Choice]:

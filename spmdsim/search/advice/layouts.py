@@ -10,7 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from spmdsim.advice.dimensions import Dimension, Dimensions
 from spmdsim.analysis.names import argument_names, fold_numbers, helpers
 from spmdsim.compiler.driver import predict_program
 from spmdsim.compiler.prediction import Prediction
@@ -19,6 +18,7 @@ from spmdsim.frontend.variants import resharded
 from spmdsim.ir import Location, Module, Op, Value
 from spmdsim.ir.ops import MATMULS
 from spmdsim.records.source import Source
+from spmdsim.search.advice.dimensions import Dimension, Dimensions
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.sharding import Sharding
 from spmdsim.sharding.spec import Spec, make_spec, shard_count, spec_axes, spec_of

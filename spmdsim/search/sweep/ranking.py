@@ -6,23 +6,34 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, Generic, Protocol, TypeVar, overload
 
 from spmdsim._util.terminal import one_line, printable
 from spmdsim.cost.estimate import Cost
-from spmdsim.plan import Plan
 from spmdsim.records.columns import aligned
+from spmdsim.records.source import Caveat
 from spmdsim.records.units import counted, format_bytes, format_seconds
 
 Choice = Mapping[str, Any]
 
 
+class Planned(Protocol):
+    """What a sweep asks of a `Plan`."""
+
+    @property
+    def caveats(self) -> Sequence[Caveat]: ...
+    def cost(self, target: Any) -> Cost: ...
+
+
+PlanT = TypeVar("PlanT", bound=Planned)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Candidate:
+class Candidate(Generic[PlanT]):
     """`reason` says why it is not ranked. One that could not be predicted has no `plan` and no `cost`."""
 
     choice: Choice
-    plan: Plan | None = None
+    plan: PlanT | None = None
     cost: Cost | None = None
     reason: str | None = None
 
@@ -51,7 +62,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ranking(Sequence[Candidate]):
+class Ranking(Sequence[Candidate[PlanT]]):
     """The candidates that fit, best first. `rest` has those that do not, smallest first, then those that failed."""
 
     _ranked: tuple[Candidate, ...]
@@ -70,7 +81,7 @@ class Ranking(Sequence[Candidate]):
         return len(self._ranked)
 
     @overload
-    def __getitem__(self, index: int) -> Candidate: ...
+    def __getitem__(self, index: int) -> Candidate[PlanT]: ...
     @overload
     def __getitem__(self, index: slice) -> Sequence[Candidate]: ...
     def __getitem__(self, index: int | slice) -> Candidate | Sequence[Candidate]:
