@@ -23,6 +23,7 @@ from spmdsim.compiler.driver import on_platform, optimized
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.cost.durations import Durations, largest_array, pattern_of
+from spmdsim.cost.events import seconds_by
 from spmdsim.cost.kernels import COMPUTE, HOST, LINKS
 from spmdsim.cost.memory import Memory, memory
 from spmdsim.cost.schedule import Schedule
@@ -64,6 +65,10 @@ class Cost:
     @property
     def compute_seconds(self) -> float:
         return self.schedule.busy[COMPUTE]
+
+    def by(self, key: str) -> dict[str, float]:
+        """`compute_seconds` for each "line", "scope" or "dtype", longest first."""
+        return seconds_by((event for event in self.schedule.events if event.stream == COMPUTE), key)
 
     @property
     def communication_seconds(self) -> float:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from spmdsim.errors import InputError
 from spmdsim.records.collective import Collective
 from spmdsim.records.source import Source
 
@@ -24,6 +27,16 @@ class Event:
     runs: int
     source: Source
     collectives: tuple[Collective, ...] = ()
+    dtype: str = ""
+    """The element type that it computes in, such as "bf16". For a matmul it is that of the operands."""
+
+    @property
+    def line(self) -> str:
+        return line_of(self.source)
+
+    @property
+    def scope(self) -> str:
+        return self.source.scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +47,18 @@ class Loop:
     seconds: float
     iterations: int
     source: Source
+
+
+def line_of(source: Source) -> str:
+    """Such as `model.py:41`, or nothing if it is not known."""
+    return str(Source(source.stack)) if source.stack else ""
+
+
+def seconds_by(events: Iterable[Event], key: str) -> dict[str, float]:
+    """The time of all their runs for each "line", "scope" or "dtype", longest first."""
+    if key not in ("line", "scope", "dtype"):
+        raise InputError(f"Time cannot be split by {key!r}. Choose line, scope or dtype.")
+    totals: dict[str, float] = defaultdict(float)
+    for event in events:
+        totals[getattr(event, key)] += event.seconds * event.runs
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))

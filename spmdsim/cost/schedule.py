@@ -20,12 +20,14 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import chrome_trace
 from spmdsim.cost.durations import Durations
 from spmdsim.cost.events import Event, Loop
+from spmdsim.cost.kernel_work import widest_operand
 from spmdsim.cost.kernels import COMPUTE, HOST, LINKS, Kernel, kernels_of
 from spmdsim.cost.opaque import opaque_name
 from spmdsim.cost.ordering import frugal_orders
 from spmdsim.cost.overlap import Moments, Overlap, overlap
 from spmdsim.ir import Block, Op
 from spmdsim.ir.loops import trip_count
+from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import op_name
 from spmdsim.records.units import format_seconds
 from spmdsim.records.wording import action
@@ -131,4 +133,5 @@ class Schedule:
         else:
             name = "host transfer" if kernel.stream == HOST else opaque_name(op) or op_name(op.name)
         exposed = timed.times.exposed.get(kernel, 0.0)
-        return Event(name, kernel.stream, start, timed.durations[kernel], exposed, runs, op.loc.source, batch)
+        dtype = widest_operand(op) if op.name in MATMULS or not op.results else op.result.type.dtype
+        return Event(name, kernel.stream, start, timed.durations[kernel], exposed, runs, op.loc.source, batch, dtype)

@@ -168,6 +168,21 @@ def test_utilization_counts_replicated_work_and_mfu_does_not():
     assert plan.cost().mfu is None and plan.cost().utilization < 1
 
 
+def test_computation_is_told_by_line_scope_and_element_type():
+    def f(x, w):
+        with jax.named_scope("narrow"):
+            h = x @ w
+        with jax.named_scope("wide"):
+            return h.astype(jnp.float32) @ jnp.exp(w.astype(jnp.float32))
+
+    cost = spmdsim.predict(f, *[On(x=2).arg((8192, 8192), dtype=BF16)] * 2, platform="gpu").cost("h100")
+    assert list(cost.by("scope")) == ["wide", "narrow"] and list(cost.by("dtype")) == ["f32", "bf16"]
+    assert next(iter(cost.by("line"))) == f"test_cost.py:{f.__code__.co_firstlineno + 4}"
+    assert sum(cost.by("line").values()) == pytest.approx(cost.compute_seconds)
+    with pytest.raises(spmdsim.InputError, match="Choose line"):
+        cost.by("colour")
+
+
 def test_convolution_flops():
     on = On(x=4)
     plan = spmdsim.predict(
