@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from spmdsim.analysis.names import argument_names
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.buffers import Assignment
+from spmdsim.cost.events import line_of
 from spmdsim.cost.fusion import is_relabelling, stored_bytes
 from spmdsim.cost.kernels import kernels_of
 from spmdsim.cost.ordering import frugal_orders
@@ -26,22 +27,20 @@ ARGUMENT, RESULT, SAVED, GATHERED, TEMPORARY = "argument", "result", "saved for 
 _POINTER = 8  # XLA returns several results as a tuple, which is a table with an entry for each.
 
 
-class _LiveFields(NamedTuple):
+@dataclass(frozen=True)
+class LiveValue:
+    """One device's shard of a value."""
+
     name: str
     type: str
     bytes: int
     source: Source
-    kind: str
+    role: str
 
-
-class LiveValue(_LiveFields):
-    """One device's shard of a value. `kind` is "argument", "result" or "temporary".
-
-    Users unpack those five as a tuple, so the rest lies outside it.
-    """
-
-    role: str = TEMPORARY
-    """Its `kind`, but a temporary may be "saved for backward" or "gathered"."""
+    @property
+    def kind(self) -> str:
+        """Its `role`, but what is "saved for backward" or "gathered" is a "temporary" too."""
+        return self.role if self.role in (ARGUMENT, RESULT) else TEMPORARY
 
     @property
     def scope(self) -> str:
@@ -49,8 +48,7 @@ class LiveValue(_LiveFields):
 
     @property
     def line(self) -> str:
-        """Such as `model.py:41`, or nothing if it is not known."""
-        return str(Source(self.source.stack)) if self.source.stack else ""
+        return line_of(self.source)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +94,7 @@ class Memory:
 
     def to_json(self) -> dict[str, Any]:
         totals = {name: getattr(self, name) for name in ("peak", "argument_bytes", "output_bytes", "donated_bytes")}
-        largest = [{**live._asdict(), "source": str(live.source), "role": live.role} for live in self.largest[:20]]
+        largest = [vars(live) | {"source": str(live.source), "kind": live.kind} for live in self.largest[:20]]
         return totals | {"roles": self.by("role"), "largest": largest}
 
     def __repr__(self) -> str:
@@ -158,10 +156,7 @@ def _donated(prediction: Prediction) -> set[Value]:
 
 
 def _live(name: str, value: Value, source: Source, role: str) -> LiveValue:
-    kind = role if role in (ARGUMENT, RESULT) else TEMPORARY
-    live = LiveValue(name, repr(value), stored_bytes(value.type), source, kind)
-    live.role = role
-    return live
+    return LiveValue(name, repr(value), stored_bytes(value.type), source, role)
 
 
 def _described(value: Value, arguments: Mapping[Value, str], role: str) -> LiveValue:
