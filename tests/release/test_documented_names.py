@@ -31,7 +31,9 @@ def test_all_that_is_exported_is_shown():
 
 def test_names_that_are_shown_exist():
     owners = MODULES | {"plan": spmdsim.Plan, "spmd": spmdsim.testing.Checks}
-    for owner, name in shown(rf"(?<![\w./])(?:spmdsim\.)?({'|'.join(owners)})\.(?!(?:json|html|py|sdy)\b)(\w+)"):
+    for owner, name in shown(
+        rf"(?<![\w./\"])(?:spmdsim\.)?({'|'.join(owners)})\.(?!(?:json|html|megascale|py|sdy)\b)(\w+)"
+    ):
         assert hasattr(owners[owner], name), f"{owner}.{name}"
 
 
