@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from spmdsim.analysis.op_names import called
 from spmdsim.ir import NO_ATTRS, Block, Module, Op, Type
@@ -11,7 +12,9 @@ from spmdsim.ir.attr_text import parse_attr
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import CALLS, CONTROL_FLOW, callee, group_mode
 from spmdsim.ir.syntax import integers
-from spmdsim.records.collective import KINDS, PAIRWISE, WRITTEN_BY_USER, Collective, Collectives, Reason
+from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives
+from spmdsim.records.reason import WRITTEN_BY_USER, Reason
+from spmdsim.records.runs import Runs
 from spmdsim.sharding.groups import Groups
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.modes import id_space, process_groups
@@ -21,40 +24,32 @@ _OF_INTEREST = frozenset({*KINDS, *CALLS, *CONTROL_FLOW, "custom_call"})
 
 def collectives(module: Module, mesh: Mesh | None = None) -> Collectives:
     """In program order. One in a branch counts as if the branch were always taken."""
-    return Collectives(_in_block(module, mesh or module.mesh, module.main.body, 1, True))
+    return Collectives(_in_block(module, mesh or module.mesh, module.main.body, Runs(), False))
 
 
-def _in_block(
-    module: Module, mesh: Mesh | None, block: Block, times: int, is_known: bool, in_branch: bool = False
-) -> Iterator[Collective]:
-    """The block runs so many `times`. Unless that `is_known`, it is for one iteration of each unknown loop."""
+def _in_block(module: Module, mesh: Mesh | None, block: Block, runs: Runs, in_branch: bool) -> Iterator[Collective]:
     for op in block.ops:
         if op.name not in _OF_INTEREST:
             continue
         if op.name == "while":
-            iterations = trip_count(op)
-            for region, extra in zip(op.regions, (1, 0)):  # the condition runs once more than the body
-                inner = times if iterations is None else times * (iterations + extra)
-                yield from _in_block(module, mesh, region, inner, is_known and iterations is not None, in_branch)
+            for region, inner in zip(op.regions, runs.in_loop(trip_count(op), op.loc.source)):
+                yield from _in_block(module, mesh, region, inner, in_branch)
         elif op.name in ("case", "if"):
             for region in op.regions:
-                yield from _in_block(module, mesh, region, times, is_known, True)
+                yield from _in_block(module, mesh, region, runs, True)
         elif name := callee(op):
-            yield from _in_block(module, mesh, module.functions[name].body, times, is_known, in_branch)
+            yield from _in_block(module, mesh, module.functions[name].body, runs, in_branch)
         elif kind := _kind(op):
-            members = _members(op, kind, module)
-            source, why, count = op.loc.source, _reason(op), times if is_known else None
+            members, source, why = _members(op, kind, module), op.loc.source, _reason(op)
             for type in _moved(op, kind):
                 if members.size > 1 and type.size:
-                    yield Collective(
-                        kind, type.numpy.name, type.shape, members, count, source, why, mesh, op, in_branch, times
-                    )
+                    yield Collective(kind, type.numpy.name, type.shape, members, runs, source, why, mesh, op, in_branch)
 
 
 def _reason(op: Op) -> Reason:
     why = op.why or Reason(WRITTEN_BY_USER)
     if why.op in ("custom_call", "sdy.reshard") and op.origin is not None and op.origin.name == why.op:
-        return why._replace(called=called(op.origin))
+        return replace(why, called=called(op.origin))
     return why
 
 

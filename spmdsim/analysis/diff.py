@@ -27,7 +27,7 @@ from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.outline import Outline, outline
 from spmdsim.analysis.routes import route
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.records.collective import Collective, Collectives, runs
+from spmdsim.records.collective import Collective, Collectives
 from spmdsim.sharding.mesh import Mesh
 
 
@@ -127,8 +127,6 @@ _ROUNDS: tuple[Callable[[_Entry], Hashable], ...] = (
 def changes(before: Decisions, after: Decisions, *, counts: bool = True) -> Changes:
     """Without `counts`, how often a collective runs is no part of what it is. A side with no mesh borrows one."""
     before, after = _with_mesh(before, after.mesh), _with_mesh(after, before.mesh)
-    if any(c.count is None and c._known_trips is None for c in (*before.collectives, *after.collectives)):
-        before, after = _as_in_a_snapshot(before), _as_in_a_snapshot(after)
     pairs, old, new = _match(before, after, counts)
     are_unalike = before.of != after.of or {before.platform, after.platform} == {"cpu", "gpu"}
     if are_unalike and "final" in (before.stage, after.stage):
@@ -151,7 +149,7 @@ def _without_rebatched(pairs: list[tuple[_Entry, _Entry]], old: list[_Entry], ne
     surplus: Counter[Hashable] = Counter()
     for sign, side in (-1, [*old, *(a for a, _ in pairs)]), (1, [*new, *(b for _, b in pairs)]):
         for entry in side:
-            surplus[flow(entry)] += sign * math.prod(entry.collective.shape) * runs(entry.collective)
+            surplus[flow(entry)] += sign * math.prod(entry.collective.shape) * entry.collective.runs
     kept, old, new = [], list(old), list(new)
     for a, b in pairs:
         if surplus[flow(a)] and surplus[flow(b)]:
@@ -180,11 +178,6 @@ def _match(before: Decisions, after: Decisions, counts: bool) -> _Matching:
 
 def _with_mesh(decisions: Decisions, other: Mesh | None) -> Decisions:
     return decisions.on(other) if other and not decisions.mesh else decisions
-
-
-def _as_in_a_snapshot(decisions: Decisions) -> Decisions:
-    """One has no count at all under a loop of unknown length, and both sides must be totalled alike."""
-    return replace(decisions, collectives=Collectives(replace(c, _known_trips=None) for c in decisions.collectives))
 
 
 def _entries(decisions: Decisions, counts: bool) -> list[_Entry]:

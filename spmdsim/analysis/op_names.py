@@ -13,7 +13,7 @@ from __future__ import annotations
 import re
 
 from spmdsim.ir import Op
-from spmdsim.records.collective import op_name
+from spmdsim.records.reason import op_name
 from spmdsim.records.source import Source
 
 CALLBACK = "callback"

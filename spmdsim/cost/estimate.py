@@ -33,7 +33,7 @@ from spmdsim.cost.topology import AxisChoices, Edge, Placement, place
 from spmdsim.cost.traffic import Traffic
 from spmdsim.errors import InputError
 from spmdsim.ir import Op
-from spmdsim.records.collective import Collective, Collectives, runs
+from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.units import counted, format_bytes, format_flops, format_seconds
 from spmdsim.records.wording import action
 
@@ -156,7 +156,7 @@ class Cost:
         """
         if collective._op in self._per_byte:
             return self._per_byte[collective._op][1] * largest_array(collective)
-        return self._exposed_by_line.get(_line(collective), 0.0) * collective.bytes * runs(collective)
+        return self._exposed_by_line.get(_line(collective), 0.0) * collective.bytes * collective.runs
 
     @functools.cached_property
     def _per_byte(self) -> dict[Op, tuple[float, float]]:
@@ -195,7 +195,7 @@ class Cost:
     def _bytes_by_pattern(self) -> Counter[Pattern]:
         sizes: Counter[Pattern] = Counter()
         for collective in self.collectives:
-            sizes[self._pattern(collective)] += largest_array(collective) * runs(collective)
+            sizes[self._pattern(collective)] += largest_array(collective) * collective.runs
         return sizes
 
     def _busiest_links(self) -> dict[str, float]:
@@ -231,9 +231,9 @@ class Cost:
         return "\n".join(lines)
 
     def _time_rows(self) -> dict[str, Sequence[str]]:
-        sent = f"{format_bytes(self.bytes_sent)} sent in {counted(sum(map(runs, self.collectives)), 'collective')}"
+        sent = f"{format_bytes(self.bytes_sent)} sent in {counted(sum(c.runs for c in self.collectives), 'collective')}"
         times = [
-            (sum(map(self.exposed_of, alike)), sum(self.seconds_of(c) * runs(c) for c in alike), name)
+            (sum(map(self.exposed_of, alike)), sum(self.seconds_of(c) * c.runs for c in alike), name)
             for name, alike in self.collectives.by(action).items()
         ]
         links = ", ".join(f"{format_bytes(size)} along {name}" for name, size in self._busiest_links().items())

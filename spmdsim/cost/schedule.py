@@ -28,7 +28,7 @@ from spmdsim.cost.overlap import Moments, Overlap, overlap
 from spmdsim.ir import Block, Op
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import MATMULS
-from spmdsim.records.collective import op_name
+from spmdsim.records.reason import op_name
 from spmdsim.records.units import format_seconds
 from spmdsim.records.wording import action
 

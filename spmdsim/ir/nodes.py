@@ -19,7 +19,7 @@ from spmdsim.errors import UnsupportedError
 from spmdsim.ir.attrs import NO_ATTRS, Attrs
 from spmdsim.ir.location import NOWHERE, Location
 from spmdsim.ir.types import Type
-from spmdsim.records.collective import Reason
+from spmdsim.records.reason import Reason
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.notation import format_type
 from spmdsim.sharding.sharding import Sharding

@@ -1,4 +1,4 @@
-"""One array moved between devices, and the reason for it."""
+"""One array moved between devices, and a sequence of them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import ml_dtypes  # noqa: F401  (teaches np.dtype the names bfloat16, float8_e4m3fn, ...)
 import numpy as np
@@ -17,7 +17,8 @@ import numpy as np
 from spmdsim._util.notebook import Displayable
 from spmdsim._util.terminal import one_line
 from spmdsim.errors import InputError
-from spmdsim.records.sharded_type import ShardedType
+from spmdsim.records import format_1, reason
+from spmdsim.records.runs import Runs
 from spmdsim.records.source import PHASES, Source
 from spmdsim.sharding.arithmetic import ceil_div
 from spmdsim.sharding.groups import Groups, Rows
@@ -35,97 +36,14 @@ KINDS = (
     "send",
 )
 PAIRWISE = ("collective_permute", "send")
-WRITTEN_BY_USER = "written in the program"
 _FIELDS = ("kind", "dtype", "shape", "bytes", "result_bytes", "groups", "group_size", "axes", "count", "source", "why")
 _SOURCE_FIELDS = ("file", "line", "scope", "phase")
-_OP_NAMES = {"sdy.reshard": "sharding constraint", "sdy.manual_computation": "shard_map", "while": "loop"}
-
-
-def op_name(name: str) -> str:
-    """As a user would call it."""
-    return _OP_NAMES.get(name) or name.rpartition(".")[2]
-
-
-class _ReasonFields(NamedTuple):
-    rule: str
-    op: str = ""
-    within: tuple[str, ...] = ()
-    operand: int | None = None
-    before: str = ""
-    after: str = ""
-    last_resort: bool = False
-
-
-class Reason(_ReasonFields):
-    """Why a collective exists: the `rule` that made it while `op` was being partitioned.
-
-    `within` names the strategies that led to that rule, outermost first. A reshard takes `operand` (an index, or None
-    for a result or a temporary) from `before` to `after`, both in the notation. `last_resort` marks a reshard for
-    which nothing better than replicating the whole array was found.
-
-    Users unpack and pickle those seven as a tuple, so the rest lies outside it, as in `os.stat_result`.
-    """
-
-    ends: tuple[ShardedType, ShardedType] | None = None
-    """The types and shardings that `before` and `after` spell out. A reason read from a file has only the text."""
-    passes: tuple[str, ...] = ()
-    """The passes after partitioning that made or moved the collective, in the order that they ran."""
-    called: str = ""
-    """What the user calls the `op`, such as QR, if its name alone does not tell."""
-
-    @property
-    def op_called(self) -> str:
-        return self.called or op_name(self.op)
-
-    def resharding(self, before: ShardedType, after: ShardedType) -> Reason:
-        """This reason, for a reshard between these two."""
-        return self._replace(before=str(before), after=str(after), ends=(before, after))
-
-    def after_pass(self, name: str) -> Reason:
-        """This reason, once that pass has made or moved the collective. A pass is listed once."""
-        return self if name in self.passes else self._replace(passes=(*self.passes, name))
-
-    def _replace(self, /, **changes: Any) -> Reason:  # type: ignore[override]
-        same_ends = "before" not in changes and "after" not in changes
-        ends = changes.pop("ends", self.ends if same_ends else None)
-        passes, called = changes.pop("passes", self.passes), changes.pop("called", self.called)
-        reason = super()._replace(**changes)
-        reason.ends, reason.passes, reason.called = ends, passes, called
-        return reason
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, tuple) and self[:] == other[:] and self.passes == getattr(other, "passes", ())
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = tuple.__hash__
-
-    def __str__(self) -> str:
-        return one_line(f"{self._need()} {self.later}" if self.passes else self._need())
-
-    @property
-    def later(self) -> str:
-        """A sentence that names the `passes`, or nothing if there are none."""
-        return f"Later passes: {', '.join(self.passes)}." if self.passes else ""
-
-    def _need(self) -> str:
-        rules = " > ".join((*self.within, self.rule))
-        if not self.op:
-            return f"{rules[:1].upper()}{rules[1:]}."
-        op = self.op_called
-        if not (self.before and self.after):
-            return f"{op} needs it ({rules})."
-        if self.op == "return":
-            return f"A result must leave as {self.after}, but it is made as {self.before} ({rules})."
-        if self.operand is None:
-            return f"{op} has {self.before} and needs {self.after} ({rules})."
-        return f"{op} needs operand {self.operand} as {self.after}, but it is {self.before} ({rules})."
+Reason = format_1.PickledReason  # Format 1's pickles look for it here.
 
 
 @dataclass(frozen=True, eq=False)
 class Collective(Displayable):
-    """`dtype` and `shape` are those of one device's result. `count` is how often it runs, or None if that is unknown.
+    """`dtype` and `shape` are those of one device's result.
 
     Two are equal when they move the same data between the same devices equally often, wherever they come from.
     """
@@ -134,13 +52,22 @@ class Collective(Displayable):
     dtype: str
     shape: tuple[int, ...]
     _members: Groups
-    count: int | None = 1
+    _runs: Runs = field(default_factory=Runs)
     source: Source = field(default_factory=Source)
-    why: Reason | None = None
+    why: reason.Reason | None = None
     _mesh: Mesh | None = None
     _op: Any = None  # the op of the per-device program, if this is a prediction
     _in_branch: bool = False
-    _known_trips: int | None = None  # If `count` is None, what the other loops make it. A snapshot does not keep this.
+
+    @property
+    def count(self) -> int | None:
+        """How often it runs, or None under a loop of unknown length."""
+        return None if self._runs.unknown else self._runs.times
+
+    @property
+    def runs(self) -> int:
+        """The `count`, with a loop of unknown length as one iteration, and those around or inside it in full."""
+        return self._runs.times
 
     @property
     def groups(self) -> Rows:
@@ -166,7 +93,7 @@ class Collective(Displayable):
         return bytes_sent(self.kind, self.result_bytes, self.group_size)
 
     def _key(self) -> tuple[object, ...]:
-        return self.kind, self.dtype, self.shape, self.count, self.groups
+        return self.kind, self.dtype, self.shape, self.count, self.runs, self.groups
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Collective) and self._key() == other._key())
@@ -181,18 +108,14 @@ class Collective(Displayable):
         """A pickled one leaves its program behind, like one that was read from a file."""
         return self.__dict__ | {"_op": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(format_1.collective(state) if "count" in state else state)
+
     def __repr__(self) -> str:
         over = f" over {format_axes(self.axes)}" if self.axes else ""
         times = "" if self.count == 1 else f" ×{'?' if self.count is None else self.count}"
         at = f" at {self.source}" if self.source.stack else ""
         return one_line(f"{self.kind} {format_type(self.dtype, self.shape)}{over}{times}{at}")
-
-
-def runs(c: Collective) -> int:
-    """How often it runs. A loop of unknown length counts as one iteration, and those around or inside it in full."""
-    if c.count is not None:
-        return c.count
-    return 1 if c._known_trips is None else c._known_trips
 
 
 def packed_bytes(size: int, dtype: np.dtype[Any]) -> int:
@@ -284,7 +207,7 @@ class Collectives(Sequence[Collective], Displayable):
     @property
     def total_bytes(self) -> int:
         """What one device sends in all. A loop of unknown length counts as one iteration."""
-        return sum(c.bytes * runs(c) for c in self._items)
+        return sum(c.bytes * c.runs for c in self._items)
 
     def counts(self) -> dict[str, int]:
         """How many there are of each kind, however often each runs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from spmdsim.records.collective import Collective, runs
+from spmdsim.records.collective import Collective
 from spmdsim.sharding.notation import format_axes
 
 
@@ -15,4 +15,5 @@ def action(c: Collective) -> str:
 
 def format_runs(listed: Sequence[Collective]) -> str:
     """`1,024` in all, or `32+` if a loop's length is unknown."""
-    return f"{sum(map(runs, listed)):,}" + "+" * any(c.count is None for c in listed)
+    more = "+" if any(c.count is None for c in listed) else ""
+    return f"{sum(c.runs for c in listed):,}{more}"

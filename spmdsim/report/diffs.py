@@ -14,7 +14,7 @@ from spmdsim.analysis.diff import Changes, Decisions
 from spmdsim.analysis.names import folded, place, place_key
 from spmdsim.analysis.outline import Outline
 from spmdsim.analysis.routes import route
-from spmdsim.records.collective import PAIRWISE, Collective, Collectives, runs
+from spmdsim.records.collective import PAIRWISE, Collective, Collectives
 from spmdsim.records.columns import aligned
 from spmdsim.records.source import Source
 from spmdsim.records.units import counted, format_bytes
@@ -89,7 +89,7 @@ def _resizing(old: Collective, new: Collective) -> str:
 
 
 def _sent(c: Collective) -> int:
-    return c.bytes * runs(c)
+    return c.bytes * c.runs
 
 
 def _signed(count: int) -> str:

@@ -17,7 +17,7 @@ from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.names import place, place_key
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.errors import Error
-from spmdsim.records.collective import Collective, Collectives, runs
+from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.units import counted, format_bytes
 from spmdsim.records.wording import action, format_runs
 from spmdsim.report import diffs, gallery
@@ -153,7 +153,7 @@ def _diff(changes: Any) -> str:
     rows = [(same.total_bytes, row("− removed", same, -same.total_bytes)) for same in _folded(changes.removed)]
     rows += [(same.total_bytes, row("+ added", same, same.total_bytes)) for same in _folded(changes.added)]
     for old, new in changes.resized:
-        change = new.bytes * runs(new) - old.bytes * runs(old)
+        change = new.bytes * new.runs - old.bytes * old.runs
         rows.append((abs(change), row(f"~ was {_result(old)}", Collectives([new]), change)))
     ordered = [cells for _, cells in sorted(rows, key=lambda item: -item[0])]
     before, after = format_bytes(changes.bytes_before), format_bytes(changes.bytes_after)

@@ -22,7 +22,8 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.remembered import remembered
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.ops import WITH_BODY
-from spmdsim.records.collective import Collective, op_name
+from spmdsim.records.collective import Collective
+from spmdsim.records.reason import op_name
 from spmdsim.records.source import Frame, Source
 from spmdsim.records.units import counted
 from spmdsim.sharding.arithmetic import ceil_div

@@ -26,6 +26,7 @@ from spmdsim.analysis.routes import can_name
 from spmdsim.compiler.pipelines import PIPELINES
 from spmdsim.errors import InputError
 from spmdsim.records.collective import Collective, Collectives
+from spmdsim.records.runs import Runs
 from spmdsim.report.diffs import describe
 from spmdsim.report.stored import DTYPES, Routes
 from spmdsim.sharding.mesh import Mesh
@@ -124,4 +125,6 @@ def _row(line: str, routes: Routes, room: int) -> list[Collective]:
     repeats, kind, dtype, shape, devices, times = row.groups()
     count = None if times == "?" else int(times or 1)
     sizes = map(int, re.findall(r"\d+", shape))
-    return [routes.collective(kind, _LONG_NAMES.get(dtype, dtype), sizes, devices, count)] * int(repeats)
+    return [routes.collective(kind, _LONG_NAMES.get(dtype, dtype), sizes, devices, Runs.stored(count, None))] * int(
+        repeats
+    )

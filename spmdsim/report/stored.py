@@ -26,7 +26,9 @@ from spmdsim.analysis.outline import Loop, Outline
 from spmdsim.analysis.routes import parse_route, route
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.errors import InputError
-from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives, Reason
+from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives
+from spmdsim.records.reason import Reason
+from spmdsim.records.runs import Runs
 from spmdsim.records.source import Frame, Source
 from spmdsim.sharding.groups import Groups
 from spmdsim.sharding.mesh import Mesh
@@ -103,7 +105,7 @@ def collective_to_json(c: Collective) -> dict[str, Any]:
         "group_size": c.group_size,
         "bytes": c.bytes,
         "count": c.count,
-        **({"known_trips": c._known_trips} if c.count is None else {}),
+        **({"known_trips": c.runs} if c.count is None else {}),
         "source": _source_to_json(c.source),
         "why": c.why and _reason_to_json(c.why),
     }
@@ -111,7 +113,8 @@ def collective_to_json(c: Collective) -> dict[str, Any]:
 
 def _reason_to_json(why: Reason) -> dict[str, Any]:
     passes = {"passes": list(why.passes)} if why.passes else {}
-    return why._asdict() | {"within": list(why.within), **passes, "text": str(why)}
+    plain = {key: getattr(why, key) for key in ("rule", "op", "within", "operand", "before", "after", "last_resort")}
+    return plain | {"within": list(why.within), **passes, "text": str(why)}
 
 
 def changes_to_json(changes: Changes) -> dict[str, Any]:
@@ -198,11 +201,10 @@ def _collective(data: dict[str, Any], routes: Routes) -> Collective:
         rule, op, before, after = (_get(given, key, str) for key in ("rule", "op", "before", "after"))
         within, operand = tuple(_each(given, "within", str)), _get(given, "operand", int, optional=True)
         why = Reason(rule, op, within, operand, before, after, _get(given, "last_resort", bool))
-        why = why._replace(passes=tuple(_each(given, "passes", str) if "passes" in given else ()))
+        why = dataclasses.replace(why, passes=tuple(_each(given, "passes", str) if "passes" in given else ()))
     kind, dtype, devices = (_get(data, key, str) for key in ("kind", "dtype", "devices"))
-    count = _get(data, "count", int, optional=True)
-    found = routes.collective(kind, dtype, _each(data, "shape", int), devices, count, _source(data), why)
-    return dataclasses.replace(found, _known_trips=_get(data, "known_trips", int, optional=True))
+    runs = Runs.stored(_get(data, "count", int, optional=True), _get(data, "known_trips", int, optional=True))
+    return routes.collective(kind, dtype, _each(data, "shape", int), devices, runs, _source(data), why)
 
 
 def _source(data: dict[str, Any]) -> Source:
@@ -226,7 +228,7 @@ class Routes:
         dtype: str,
         shape: Iterable[int],
         devices: str,
-        count: int | None,
+        runs: Runs,
         source: Source = Source(),  # noqa: B008 (it is immutable)
         why: Reason | None = None,
     ) -> Collective:
@@ -237,4 +239,4 @@ class Routes:
             raise ValueError("no array is that large")
         if (key := (devices, kind in PAIRWISE)) not in self._groups:
             self._groups[key] = parse_route(*key, self._mesh)
-        return Collective(kind, dtype, shape, self._groups[key], count, source, why, self._mesh)
+        return Collective(kind, dtype, shape, self._groups[key], runs, source, why, self._mesh)

@@ -25,9 +25,10 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost, cost
 from spmdsim.cost.targets import TargetLike
 from spmdsim.errors import InputError
-from spmdsim.records.collective import WRITTEN_BY_USER, Collective, Collectives, runs
+from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.columns import aligned
 from spmdsim.records.finding import Findings
+from spmdsim.records.reason import WRITTEN_BY_USER
 from spmdsim.records.source import PHASES
 from spmdsim.records.units import counted, format_bytes, format_seconds
 from spmdsim.records.wording import action, format_runs
@@ -51,7 +52,7 @@ def table(prediction: Prediction, *, alone: bool = True) -> str:
     for index, c in enumerate(listed):
         where = str(c.source.skipping(skip)) + f", {c.source.phase}" * (c.source.phase != "forward")
         where += _branch([c])
-        cells = (str(index), format_bytes(c.bytes * runs(c)), format_runs([c]), action(c), _array(c), where, _cause(c))
+        cells = (str(index), format_bytes(c.bytes * c.runs), format_runs([c]), action(c), _array(c), where, _cause(c))
         rows.append(("!" * (c._op in flagged), *cells))
     body = _table(rows, numeric=4) if listed else []
     return _sections([_headline(prediction, listed)], body, _footer(prediction, found, alone))
@@ -163,7 +164,7 @@ class _Groups:
         """How long computation waits for them, and how long they take."""
         if self.priced is None:
             return ()
-        seconds = sum(self.priced.seconds_of(c) * runs(c) for c in group)
+        seconds = sum(self.priced.seconds_of(c) * c.runs for c in group)
         return min(sum(map(self.priced.exposed_of, group)), seconds), seconds
 
     def _cells(self, group: Collectives) -> list[str]:

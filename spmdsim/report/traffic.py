@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from spmdsim.records.collective import PAIRWISE, Collective, runs
+from spmdsim.records.collective import PAIRWISE, Collective
 from spmdsim.sharding.arithmetic import ceil_div
 from spmdsim.sharding.groups import Groups
 
@@ -28,7 +28,7 @@ def matrix(collectives: Iterable[Collective], devices: int, run: int = 1) -> np.
     """Bytes from each run of devices to each other. A loop of unknown length counts as one iteration."""
     sent: Counter[tuple[str, Groups]] = Counter()
     for c in collectives:
-        sent[c.kind, c._members] += c.bytes * runs(c)
+        sent[c.kind, c._members] += c.bytes * c.runs
     total = np.zeros((ceil_div(devices, run),) * 2)
     for (kind, members), size in sent.items():
         for group in members.rows:

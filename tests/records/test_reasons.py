@@ -1,4 +1,4 @@
-"""A reason holds the shardings of its reshard, and is still the tuple that users unpack and have pickled."""
+"""A reason holds the shardings of its reshard, and those that users have pickled still open."""
 
 import copy
 import pickle
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spmdsim.records.collective import Reason
+from spmdsim.records.reason import Reason
 from spmdsim.records.sharded_type import tiled_type
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.sharding import Sharding
@@ -43,20 +43,13 @@ def test_a_reason_holds_the_shardings_that_it_prints(why):
     assert type(why.before) is str
 
 
-def test_a_reason_is_a_tuple_of_seven(why):
-    rule, op, within, operand, before, after, last_resort = why
-    fields = rule, op, within, operand, before, after, last_resort
-    assert why == fields == Reason(*fields) and hash(why) == hash(fields)
-    assert Reason(**why._asdict()) == why != why._replace(rule="another")
-
-
-def test_changing_the_text_drops_the_shardings_behind_it(why):
-    assert why._replace(rule="another").ends == why.ends
-    assert why._replace(before="f32[16,16]").ends is None
+def test_a_reason_that_was_pickled_alone_opens():
+    pickled = b"\x80\x02cspmdsim.records.collective\nReason\nU\x06gatherU\x03add\x86\x81}U\x06passesU\x05hoist\x85sb."
+    assert pickle.loads(pickled) == Reason("gather", "add", passes=("hoist",))
 
 
 def test_later_passes_are_named_once_and_in_order(why):
-    later = why.after_pass("hoist").after_pass("combine").after_pass("hoist")._replace(operand=why.operand)
+    later = why.after_pass("hoist").after_pass("combine").after_pass("hoist")
     assert str(later) == f"{why} Later passes: hoist, combine."
     assert later != why and why.passes == ()
     for same in (copy.deepcopy(later), *(pickle.loads(pickle.dumps(later, protocol)) for protocol in (0, 5))):

@@ -18,7 +18,7 @@ from runtime_kit import module, sample
 import spmdsim
 from spmdsim.analysis.collectives import collectives
 from spmdsim.ir.read import parse
-from spmdsim.records.collective import WRITTEN_BY_USER
+from spmdsim.records.reason import WRITTEN_BY_USER
 
 
 @pytest.fixture

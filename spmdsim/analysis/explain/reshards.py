@@ -12,7 +12,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from spmdsim.ir import Op, Value
-from spmdsim.records.collective import WRITTEN_BY_USER, Collective, Reason
+from spmdsim.records.collective import Collective
+from spmdsim.records.reason import WRITTEN_BY_USER, Reason
 from spmdsim.records.sharded_type import ShardedType
 from spmdsim.records.source import Source
 from spmdsim.sharding.arithmetic import ceil_div

@@ -41,9 +41,10 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.errors import InputError
 from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import MATMULS
-from spmdsim.records.collective import WRITTEN_BY_USER, Collective, Collectives, Reason
+from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.columns import aligned
 from spmdsim.records.finding import Finding
+from spmdsim.records.reason import WRITTEN_BY_USER, Reason
 from spmdsim.records.source import Source
 from spmdsim.records.units import counted, format_bytes
 from spmdsim.sharding.notation import format_axes, format_type

@@ -9,7 +9,7 @@ from spmdsim.ir import Op, Value
 from spmdsim.ir.builder import combiner
 from spmdsim.ir.graph import Graph
 from spmdsim.ir.ops import combining_op, group_mode
-from spmdsim.records.collective import WRITTEN_BY_USER, Reason
+from spmdsim.records.reason import WRITTEN_BY_USER, Reason
 
 
 def is_plain(op: Op) -> bool:

@@ -20,7 +20,7 @@ from spmdsim.ir.evaluate import Scalars
 from spmdsim.ir.graph import Graph, made_by
 from spmdsim.ir.loops import counter_of, trip_count
 from spmdsim.ir.ops import combining_op, splat_of
-from spmdsim.records.collective import WRITTEN_BY_USER
+from spmdsim.records.reason import WRITTEN_BY_USER
 
 _REARRANGING = frozenset({"convert", "reshape", "transpose"})
 _LARGEST_STACK = 10240

@@ -18,7 +18,8 @@ from spmdsim.ir import Op, Value
 from spmdsim.ir.graph import Graph, made_by
 from spmdsim.ir.ops import splat_of
 from spmdsim.ir.types import numpy_dtype
-from spmdsim.records.collective import WRITTEN_BY_USER, packed_bytes
+from spmdsim.records.collective import packed_bytes
+from spmdsim.records.reason import WRITTEN_BY_USER
 
 _COMMUTING = frozenset({"concatenate", "pad", "reshape", "slice", "transpose"})
 _MOVING = ("all_gather", "all_to_all", "collective_broadcast", "collective_permute")

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.ops import CONTROL_FLOW, EFFECTS
-from spmdsim.records.collective import WRITTEN_BY_USER
+from spmdsim.records.reason import WRITTEN_BY_USER
 
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
 

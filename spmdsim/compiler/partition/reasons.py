@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import Op, Value
-from spmdsim.records.collective import Reason
+from spmdsim.records.reason import Reason
 from spmdsim.records.sharded_type import tiled_type
 from spmdsim.sharding.devices import DeviceArray, joined, memoised
 from spmdsim.sharding.mesh import Mesh

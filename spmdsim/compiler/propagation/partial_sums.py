@@ -19,7 +19,7 @@ from spmdsim.compiler.propagation.unreduced import MASK, PAD, REDUCE
 from spmdsim.errors import UnsupportedError
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Channel, Literal, Op, Type, Value, tensor
 from spmdsim.ir.ops import has_plain_regions, unused_channel_id
-from spmdsim.records.collective import Reason
+from spmdsim.records.reason import Reason
 from spmdsim.records.sharded_type import ShardedType
 from spmdsim.sharding.axes import Axes, without
 from spmdsim.sharding.groups import Groups

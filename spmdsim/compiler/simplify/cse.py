@@ -10,7 +10,7 @@ from spmdsim.compiler.passes import Compilation, graph_pass
 from spmdsim.ir import Block, Op
 from spmdsim.ir.graph import Graph, in_program_order
 from spmdsim.ir.ops import WITH_BODY, combining_op
-from spmdsim.records.collective import WRITTEN_BY_USER
+from spmdsim.records.reason import WRITTEN_BY_USER
 
 _COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
 _NEVER = WITH_BODY | {"return", "rng", "capture"}

@@ -23,7 +23,7 @@ from spmdsim.cost.memory import memory
 from spmdsim.errors import Error
 from spmdsim.ir import Op, Value
 from spmdsim.ir.write import Listing, listing
-from spmdsim.records.collective import Collective, Collectives, runs
+from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.finding import Finding
 from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.report import traffic
@@ -135,7 +135,7 @@ class _Page:
         run, sent = traffic.in_blocks(listed, _devices(prediction))
         totals = [("Sent by each device", format_bytes(listed.total_bytes))]
         if self.priced:
-            totals.append(("Communication", format_seconds(sum(self.priced.seconds_of(c) * runs(c) for c in listed))))
+            totals.append(("Communication", format_seconds(sum(self.priced.seconds_of(c) * c.runs for c in listed))))
         return {
             "about": simulated(prediction),
             "totals": totals,
@@ -167,7 +167,7 @@ class _Page:
             "over": format_axes(c.axes) if c.axes else "",
             "type": format_type(c.dtype, c.shape),
             "count": c.count,
-            "runs": runs(c),
+            "runs": c.runs,
             "bytes": c.bytes,
             "seconds": priced and priced.seconds_of(c),
             "exposed": priced.exposed_of(c) if priced and prediction.is_optimized else None,

@@ -16,7 +16,7 @@ from spmdsim.compiler.propagation.causes import GIVEN
 from spmdsim.ir import Block, Value
 from spmdsim.ir.ops import WITH_BODY
 from spmdsim.records.cause import Step
-from spmdsim.records.collective import op_name
+from spmdsim.records.reason import op_name
 from spmdsim.report.flow import manual_axes
 from spmdsim.report.page.places import Places
 from spmdsim.report.page.types import Types

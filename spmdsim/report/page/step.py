@@ -11,7 +11,7 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost
 from spmdsim.cost.memory import LiveValue, Memory
 from spmdsim.ir import Op
-from spmdsim.records.collective import op_name
+from spmdsim.records.reason import op_name
 from spmdsim.records.source import Source
 from spmdsim.report.page.places import Places
 from spmdsim.sharding.arithmetic import ceil_div

@@ -17,7 +17,7 @@ from spmdsim.cost.kernels import kernels_of
 from spmdsim.cost.memory import memory
 from spmdsim.ir import Op, Type, Value
 from spmdsim.ir.ops import MATMULS
-from spmdsim.records.collective import op_name
+from spmdsim.records.reason import op_name
 from spmdsim.records.source import Source
 from spmdsim.records.units import format_bytes
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence

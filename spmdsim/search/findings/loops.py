@@ -15,7 +15,8 @@ from spmdsim.cost.memory import memory
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import POINTWISE, WITH_BODY, combining_op
-from spmdsim.records.collective import WRITTEN_BY_USER, Collective, runs
+from spmdsim.records.collective import Collective
+from spmdsim.records.reason import WRITTEN_BY_USER
 from spmdsim.records.source import Source
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
 from spmdsim.search.findings.edits import Edit, as_written, merged
@@ -51,7 +52,7 @@ def _needless(loop: Op) -> float:
 
 
 def _in_all(c: Collective) -> int:
-    return c.bytes * runs(c)
+    return c.bytes * c.runs
 
 
 # The same collective in every iteration
@@ -77,7 +78,7 @@ def loop_invariants(ctx: CheckContext) -> Iterator[Occurrence]:
             if not (c.why and c.why.ends):
                 message = f"{every_time} repeats the same {c.kind}, whose operand never changes."
                 fix = Fix("Compute it once before the loop, and let the body close over the result.")
-                price = c.result_bytes * (runs(c) // (trip_count(loop) or runs(c)) - 1)
+                price = c.result_bytes * (c.runs // (trip_count(loop) or c.runs) - 1)
                 yield Occurrence(
                     "loop-invariant", c.source, message, "", only(fix), [c], needless=_needless(loop), price=price
                 )
@@ -307,12 +308,12 @@ def kept_gathers(ctx: CheckContext) -> Iterator[Occurrence]:
     """Gathers of the forward pass that the backward pass reads too, when together they fill much of the peak."""
     forward = (c for c in ctx.collectives if c.kind == "all_gather" and c._op.origin not in ctx.guessed)
     kept = [c for c in forward if c.source.phase == "forward" and _reaches_backward(ctx, c._op.results[0])]
-    held = sum(c.result_bytes * runs(c) for c in kept) - 2 * max((c.result_bytes for c in kept), default=0)
+    held = sum(c.result_bytes * c.runs for c in kept) - 2 * max((c.result_bytes for c in kept), default=0)
     if held < _KEPT_AT_LEAST or held < _KEPT_SHARE_OF_PEAK * memory(optimized(ctx.prediction)).peak:
         return
-    first = max(kept, key=lambda c: c.result_bytes * runs(c))
+    first = max(kept, key=lambda c: c.result_bytes * c.runs)
     message = (
-        f"The forward pass gathers <subject> over {format_axes(first.axes)}, and keeps all {sum(map(runs, kept))} "
+        f"The forward pass gathers <subject> over {format_axes(first.axes)}, and keeps all {sum(c.runs for c in kept)} "
         "gathered arrays for the backward pass."
     )
     subject = folded(ctx.array_names.argument_behind(c._op.operands[0]) or "activations" for c in kept)

@@ -24,7 +24,7 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost, priced
 from spmdsim.cost.topology import Placement
 from spmdsim.errors import Error
-from spmdsim.records.collective import Collective, runs
+from spmdsim.records.collective import Collective
 from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.search.findings.context import Fix, Occurrence
 from spmdsim.search.findings.edits import Edit, merged, predict_with
@@ -92,7 +92,7 @@ class Trials:
 
     def _seconds(self, c: Collective, found: Occurrence) -> float:
         """Its share of the time of what the later passes made of it. None of it, if they undo the waste."""
-        return (c.bytes * runs(c) / max(self._sent[_purpose(c)], 1)) * sum(
+        return (c.bytes * c.runs / max(self._sent[_purpose(c)], 1)) * sum(
             seconds
             for (count, dtype), seconds in self._finished[_purpose(c)].items()
             if (found.name != "sum-in-loop" or count == c.count) and (found.name != "late-cast" or dtype == c.dtype)
@@ -103,7 +103,7 @@ class Trials:
         """The time of the finished program's collectives, by purpose, and then by count and element type."""
         seconds: dict[Hashable, dict[tuple[int | None, str], float]] = defaultdict(lambda: defaultdict(float))
         for c in self.cost.collectives:
-            seconds[_purpose(c)][c.count, c.dtype] += self.cost.seconds_of(c) * runs(c)
+            seconds[_purpose(c)][c.count, c.dtype] += self.cost.seconds_of(c) * c.runs
         return seconds
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from spmdsim.errors import InputError, LimitError
 from spmdsim.ir.hlo_text import Computation, HloModule, Instruction
+from spmdsim.records.runs import Runs
 from spmdsim.xla.hlo.loops import Loop, Scope
 
 MAX_DEPTH = 100
@@ -18,15 +19,11 @@ _CALLERS = ("call", "fusion", "conditional", "async", "custom-call")
 
 
 class Visit(NamedTuple):
-    """`instruction` runs `times` times, under `depth` loops. If it is a loop itself, `trips` is its trip count.
-
-    Unless `times` `is_known`, it is for one iteration of each loop of unknown length.
-    """
+    """`instruction` lies under `depth` loops. If it is a loop itself, `trips` is its trip count."""
 
     instruction: Instruction
     computation: Computation
-    times: int
-    is_known: bool
+    runs: Runs
     depth: int
     trips: int | None = None
 
@@ -50,7 +47,7 @@ def roots(module: HloModule) -> list[Computation]:
 
 def walk(module: HloModule, arguments: Sequence[int | None] = ()) -> Iterator[Visit]:
     """Every instruction, once for each place that its computation is called from. Known `arguments` can fix trips."""
-    visits = (visit for root in roots(module) for visit in _walk(module, Scope(root, [*arguments]), 1, True, 0, 0))
+    visits = (visit for root in roots(module) for visit in _walk(module, Scope(root, [*arguments]), Runs(), 0, 0))
     for seen, visit in enumerate(visits):
         if seen > MAX_VISITS:
             raise LimitError(
@@ -59,7 +56,7 @@ def walk(module: HloModule, arguments: Sequence[int | None] = ()) -> Iterator[Vi
         yield visit
 
 
-def _walk(module: HloModule, scope: Scope, times: int, is_known: bool, depth: int, nesting: int) -> Iterator[Visit]:
+def _walk(module: HloModule, scope: Scope, runs: Runs, depth: int, nesting: int) -> Iterator[Visit]:
     if nesting > MAX_DEPTH:
         raise InputError(f"The HLO's computations call each other over {MAX_DEPTH} deep, or in a circle. Is it intact?")
     for instruction in scope.computation.instructions.values():
@@ -70,15 +67,14 @@ def _walk(module: HloModule, scope: Scope, times: int, is_known: bool, depth: in
         if instruction.opcode == "while":
             loop = Loop(module, scope, instruction)
             trips, carry = loop.trips(), [loop.invariants()]
-            yield Visit(instruction, scope.computation, times, is_known, depth, trips)
-            for part, extra in ((loop.test, 1), (loop.body, 0)):
-                runs, is_counted = (times, False) if trips is None else (times * (trips + extra), is_known)
-                yield from _walk(module, Scope(part, list(carry)), runs, is_counted, depth + 1, nesting + 1)
+            yield Visit(instruction, scope.computation, runs, depth, trips)
+            for part, inner in zip((loop.test, loop.body), runs.in_loop(trips, module.source(instruction))):
+                yield from _walk(module, Scope(part, list(carry)), inner, depth + 1, nesting + 1)
             continue
-        yield Visit(instruction, scope.computation, times, is_known, depth)
+        yield Visit(instruction, scope.computation, runs, depth)
         for i, name in enumerate(names):
             if name in module.computations:
                 operands = scope.operands(instruction)
                 arguments = operands[i + 1 : i + 2] if instruction.opcode == "conditional" else operands
-                inner = Scope(module.computations[name], arguments)
-                yield from _walk(module, inner, times, is_known, depth, nesting + 1)
+                called = Scope(module.computations[name], arguments)
+                yield from _walk(module, called, runs, depth, nesting + 1)

@@ -98,9 +98,8 @@ class _Reader:
         groups = self._shared.get(rows) or self._shared.setdefault(rows, self._checked(rows, instruction))
         source = self.module.source(instruction)
         source = source if source.stack else self._nearby_source(instruction, computation)
-        count = visit.times if visit.is_known else None
         return [
-            Collective(kind, array.dtype, array.shape, groups, count, source, None, self.mesh, _known_trips=visit.times)
+            Collective(kind, array.dtype, array.shape, groups, visit.runs, source, None, self.mesh)
             for array in moved
             if math.prod(array.shape)
         ]

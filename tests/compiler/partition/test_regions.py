@@ -9,7 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from partition_kit import On, before, predict, without_xla
 
-from spmdsim.records.collective import WRITTEN_BY_USER
+from spmdsim.records.reason import WRITTEN_BY_USER
 
 XY = On(x=2, y=4)
 

@@ -25,7 +25,7 @@ from spmdsim.errors import Error, InputError
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.nodes import Partitioner, PerDevice
 from spmdsim.ir.ops import has_plain_regions, mapped, partitioner_of
-from spmdsim.records.collective import WRITTEN_BY_USER, Reason
+from spmdsim.records.reason import WRITTEN_BY_USER, Reason
 from spmdsim.sharding.axes import Axes
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.placement import tiling_of

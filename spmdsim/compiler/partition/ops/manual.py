@@ -19,7 +19,7 @@ from spmdsim.compiler.partition.walk import partition_call
 from spmdsim.ir import Op
 from spmdsim.ir.builder import Draft
 from spmdsim.ir.ops import manual_mesh
-from spmdsim.records.collective import WRITTEN_BY_USER, Reason
+from spmdsim.records.reason import WRITTEN_BY_USER, Reason
 from spmdsim.sharding.placement import manual_groups, tiling_of
 from spmdsim.sharding.sharding import Sharding
 from spmdsim.sharding.tiling import Tiling
