@@ -21,7 +21,7 @@ def advise(
     program: Any,
     /,
     *args: Any,
-    target: targets.TargetLike | None = targets.DEFAULT,
+    target: targets.TargetLike | None = None,
     devices: int | None = None,
     mesh: str | Mapping[str, int] | None = None,
     memory_limit: float | None = None,
@@ -37,7 +37,7 @@ def advise(
     `devices` devices (by default as many as the program has, else as JAX has, else 8), or only `mesh` if that gives
     sizes by axis name. A progress bar is shown on a terminal, unless `progress` says otherwise.
     """
-    chip = targets.load(target or targets.DEFAULT)
+    chip = targets.load(target)
     for name, number in {"budget": budget, "memory_limit": memory_limit, "top": top, "devices": devices}.items():
         check_positive(name, number, whole=name in ("top", "devices"), optional=name in ("memory_limit", "devices"))
     loaded = None if isinstance(program, Plan) else load(program, args, kwargs, platform, chip.platform)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim._util.notebook import Displayable
-from spmdsim._util.settings import DEFAULT_TARGET, settings
+from spmdsim._util.settings import settings
 from spmdsim._util.terminal import printable
 from spmdsim.analysis.collectives import collectives
 from spmdsim.compiler.driver import optimized, options_for, predict_program, predict_variant
@@ -229,7 +229,7 @@ class Plan(Displayable, Uncopied):
 
     def cost(
         self,
-        target: Any = DEFAULT_TARGET,
+        target: Any = None,
         *,
         slice_shape: str | Sequence[int] | None = None,
         placement: Mapping[str, str | Sequence[str]] | None = None,

@@ -15,7 +15,6 @@ import numpy as np
 from jax.sharding import NamedSharding
 from matplotlib.axes import Axes
 
-from spmdsim.cost import targets
 from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error, InputError
 from spmdsim.plan import Plan
@@ -176,13 +175,13 @@ def memory(plan: Plan, *, target: Any = None, ax: Axes | None = None) -> Axes:
     return _charts.memory(_axes(ax), cost.memory, (cost.target.name, cost.target.memory))
 
 
-def schedule(plan: Plan | Cost, *, target: Any = targets.DEFAULT, ax: Axes | None = None) -> Axes:
+def schedule(plan: Plan | Cost, *, target: Any = None, ax: Axes | None = None) -> Axes:
     """When a step computes and communicates on a target, and which communication it waits for."""
     return _schedule.draw(_axes(ax), plan if isinstance(plan, Cost) else _plan(plan).cost(target))
 
 
 def scaling(
-    plans: Iterable[Plan] | Mapping[str, Iterable[Plan]], *, target: Any = targets.DEFAULT, ax: Axes | None = None
+    plans: Iterable[Plan] | Mapping[str, Iterable[Plan]], *, target: Any = None, ax: Axes | None = None
 ) -> Axes:
     """The estimated time of a step against the number of devices: for some plans, or for named lists of them."""
     series = {}

@@ -13,36 +13,29 @@ An argument or a flag wins over the first two, and is added to the others.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import tomllib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from spmdsim._util import files
 from spmdsim.errors import InputError
 
 PLATFORMS = ("cpu", "gpu", "tpu")
+_Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class _Unchosen(str):
-    __slots__ = ()
-
-
-DEFAULT_TARGET: str = _Unchosen("tpu-v5e")
-"""As an argument's default. Unlike the same name when a caller writes it, it gives way to the project's target."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     platform: str | None = None
     target: str | None = None
-    packages: tuple[str, ...] = ()
-    skip: tuple[str, ...] = ()
-    allow: tuple[str, ...] = ()
+    packages: tuple[_Name, ...] = ()
+    skip: tuple[_Name, ...] = ()
+    allow: tuple[_Name, ...] = ()
     file: Path | None = None
     """Where they were read."""
 
@@ -85,25 +78,15 @@ def _parsed(data: bytes, path: Path) -> Settings | None:
     table = tools.get("spmdsim") if isinstance(tools, dict) else None
     if table is None:
         return None
-    if not isinstance(table, dict):
-        raise InputError(f"tool.spmdsim in {path} is not a table. Begin it with the line [tool.spmdsim].")
-    return Settings(**{key: _checked(key, value, path) for key, value in table.items()}, file=path)
-
-
-def _checked(key: str, value: Any, path: Path) -> Any:
-    defaults = {field.name: field.default for field in dataclasses.fields(Settings) if field.name != "file"}
-    where = f"[tool.spmdsim] in {path}"
-    if key not in defaults:
-        raise InputError(f"{where} has no setting {key!r}. Choose from {', '.join(defaults)}.")
-    if defaults[key] == ():
-        names = [value] if isinstance(value, str) else value
-        if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
-            raise InputError(f"{where} has {key} = {value!r}. Give a list of names in quotes.")
-        return tuple(names)
-    if not isinstance(value, str):
-        raise InputError(f"{where} has {key} = {value!r}. Give a name in quotes.")
-    if key == "platform":
-        if value.lower() not in PLATFORMS:
-            raise InputError(f"{where} has platform = {value!r}. Choose from {', '.join(PLATFORMS)}.")
-        return value.lower()
-    return str(path.parent / value) if ".toml" in value else value
+    try:
+        table = msgspec.convert(table, dict)
+        lists = {key: [table[key]] for key in ("packages", "skip", "allow") if isinstance(table.get(key), str)}
+        found = msgspec.convert(table | lists, Settings)
+    except msgspec.ValidationError as error:
+        advice = "Give platform and target a name in quotes, and packages, skip and allow a list of names."
+        raise InputError(f"[tool.spmdsim] in {path} is wrong: {error}. {advice}") from None
+    platform, target = found.platform and found.platform.lower(), found.target
+    if platform not in (None, *PLATFORMS):
+        raise InputError(f"[tool.spmdsim] in {path} has platform = {platform!r}. Choose from {', '.join(PLATFORMS)}.")
+    target = str(path.parent / target) if target and ".toml" in target else target
+    return msgspec.structs.replace(found, platform=platform, target=target, file=path)

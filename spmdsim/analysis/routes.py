@@ -91,6 +91,7 @@ def _permute(pairs: Rows, mesh: Mesh, names: Sequence[str]) -> str:
     return f"over {format_axes(names)}: {next((name for name in known if known[name] == moves), _arrows(moves))}"
 
 
+@lru_cache(maxsize=256)
 def parse_route(text: str, pairwise: bool, mesh: Mesh | None) -> Groups:
     """The inverse of `route`. Raises ValueError for anything that it could not have written."""
     word, _, rest = text.partition(" ")

@@ -29,13 +29,12 @@ def run(options: argparse.Namespace) -> int:
     subject, args = common.load_subject(options.program, None, options.platform, options.target)
     plan = common.predict_subject(subject, args, options)
     from spmdsim.choosing import advise  # It imports jax, which a script must be the first to do.
-    from spmdsim.cost.targets import DEFAULT
 
     own = plan._prediction.program.module.partitions
     devices = 8 if options.devices is None and mesh is None and own == 1 else options.devices
     advice = advise(
         plan,
-        target=common.target_of(options) or DEFAULT,
+        target=common.target_of(options),
         devices=devices,
         mesh=mesh,
         memory_limit=limit,

@@ -291,7 +291,7 @@ class Cost:
 
 def cost(
     prediction: Prediction,
-    target: TargetLike = targets.DEFAULT,
+    target: TargetLike | None = None,
     *,
     slice_shape: str | Sequence[int] | None = None,
     placement: AxisChoices | None = None,

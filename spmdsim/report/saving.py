@@ -22,7 +22,7 @@ def save_plan(prediction: Prediction, given: str | os.PathLike[str], target: Tar
     path = files.as_path(given)
     suffix = "" if os.fsdecode(given).endswith(("/", os.sep)) else path.suffix.lower()
     if suffix == ".json":
-        save({path: stored.to_json(prediction)})
+        save({path: stored.dumps(stored.prediction_to_json(prediction))})
     elif suffix in HTML:
         from spmdsim.report import page
 

@@ -19,16 +19,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
 
 from spmdsim._util import files
 from spmdsim.analysis.diff import Decisions
 from spmdsim.analysis.routes import can_name
-from spmdsim.compiler.pipelines import PIPELINES
 from spmdsim.errors import InputError
 from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.runs import Runs
 from spmdsim.report.diffs import describe
-from spmdsim.report.stored import DTYPES, Routes
+from spmdsim.report.stored import DTYPES, checked_collective
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.notation import short_dtype
 from spmdsim.sharding.parse import checked_mesh, parse_sizes
@@ -73,58 +76,56 @@ def from_text(text: str, name: str) -> Decisions:
     try:
         if any(line.startswith(("<<<<<<<", ">>>>>>>")) for line in lines.values()):
             raise ValueError("it holds an unresolved merge conflict")
-        fields = _fields([found for line in lines.values() if (found := _FIELD.fullmatch(line))], name)
-        mesh = _mesh(fields)
-        routes, collectives = Routes(mesh), list[Collective]()
+        header = _header([found for line in lines.values() if (found := _FIELD.fullmatch(line))], name)
+        mesh, collectives = _mesh(header) if header.mesh else None, list[Collective]()
         for number, line in lines.items():
             if not _FIELD.fullmatch(line):
                 where = f" at line {number}"
-                collectives += _row(line, routes, _MAX_COLLECTIVES - len(collectives))
+                collectives += _row(line, mesh, _MAX_COLLECTIVES - len(collectives))
         where = ""
-        if fields["collectives"] != str(len(collectives)):
-            raise ValueError(f"it should list {fields['collectives']} collectives, and lists {len(collectives)}")
-    except ValueError as error:
+        if header.collectives != len(collectives):
+            raise ValueError(f"it should list {header.collectives} collectives, and lists {len(collectives)}")
+    except (ValueError, msgspec.ValidationError) as error:
         raise InputError(
             f"The snapshot {name} is damaged{where}: {error}. Restore it, or delete it and run pytest --spmd-update."
         ) from None
-    jax = "" if fields["jax"] == "unknown" else fields["jax"]
-    return Decisions(
-        Collectives(collectives), mesh, fields["of"], fields["stage"], jax, platform=fields.get("platform", "")
-    )
+    jax = "" if header.jax == "unknown" else header.jax
+    return Decisions(Collectives(collectives), mesh, header.of, header.stage, jax, platform=header.platform)
 
 
-def _fields(found: list[re.Match[str]], name: str) -> dict[str, str]:
+class _Header(msgspec.Struct):
+    of: Literal["xla", "prediction"]
+    stage: Literal["partitioned", "final"]
+    jax: str
+    collectives: int
+    platform: Literal["", "cpu", "gpu", "tpu"] = ""
+    mesh: str = ""
+    devices: str = ""
+
+
+def _header(found: list[re.Match[str]], name: str) -> _Header:
     fields = {match[1]: match[2] for match in found}
     if not re.fullmatch(r"\d{1,9}", fields.get("format", "")):
         raise ValueError("it does not say which format it is in")
     files.check_version(int(fields["format"]), VERSION, f"The snapshot {name}")
-    if missing := [key for key in ("of", "stage", "jax", "collectives") if key not in fields]:
-        raise ValueError(f"it has no line `{missing[0]}:`")
     if len(fields) < len(found):
         raise ValueError("a line of its header is there twice")
-    if fields["of"] not in ("xla", "prediction") or fields["stage"] not in ("partitioned", "final"):
-        raise ValueError(f"there is no {fields['stage']!r} stage of {fields['of']!r}")
-    if fields.get("platform", "cpu") not in PIPELINES:
-        raise ValueError(f"there is no platform {fields['platform']!r}")
-    return fields
+    return msgspec.convert(fields, _Header, strict=False)
 
 
-def _mesh(fields: dict[str, str]) -> Mesh | None:
-    if "mesh" not in fields:
-        return None
+def _mesh(header: _Header) -> Mesh:
+    ids = list(map(int, header.devices.split(","))) if header.devices else None
     try:
-        axes = list(parse_sizes(fields["mesh"]).items())
+        return checked_mesh(list(parse_sizes(header.mesh).items()), ids)
     except InputError:
-        raise ValueError(f"{fields['mesh'][:40]!r} is not a mesh") from None
-    return checked_mesh(axes, list(map(int, fields["devices"].split(","))) if "devices" in fields else None)
+        raise ValueError(f"{header.mesh[:40]!r} is not a mesh") from None
 
 
-def _row(line: str, routes: Routes, room: int) -> list[Collective]:
+def _row(line: str, mesh: Mesh | None, room: int) -> list[Collective]:
     if not (row := _ROW.fullmatch(line)) or int(row[1]) > room:
         raise ValueError(f"{line[:60]!r} is not a collective")
     repeats, kind, dtype, shape, devices, times = row.groups()
-    count = None if times == "?" else int(times or 1)
-    sizes = map(int, re.findall(r"\d+", shape))
-    return [routes.collective(kind, _LONG_NAMES.get(dtype, dtype), sizes, devices, Runs.stored(count, None))] * int(
-        repeats
-    )
+    runs = Runs.stored(None if times == "?" else int(times or 1), None)
+    sizes = [int(size) for size in re.findall(r"\d+", shape)]
+    found = checked_collective(kind, _LONG_NAMES.get(dtype, dtype), sizes, devices, mesh)
+    return [replace(found, _runs=runs)] * int(repeats)

@@ -10,14 +10,14 @@ be added within a version; readers pass over those they do not know. docs/regres
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
 
 import ml_dtypes
+import msgspec
 import numpy as np
 
 from spmdsim._util import files
@@ -29,8 +29,7 @@ from spmdsim.errors import InputError
 from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives
 from spmdsim.records.reason import Reason
 from spmdsim.records.runs import Runs
-from spmdsim.records.source import Frame, Source
-from spmdsim.sharding.groups import Groups
+from spmdsim.records.source import Source
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.notation import format_type
 from spmdsim.sharding.parse import checked_mesh
@@ -38,14 +37,10 @@ from spmdsim.sharding.parse import checked_mesh
 FORMAT = "spmdsim.decisions"
 VERSION = 1
 
-_MAX_NUMBER = 1 << 63
+_MAX_NUMBER = (1 << 63) - 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_NUMBER)]
 _NUMPY_TYPES = {np.dtype(code).name for code in "?bhilqBHILQefdFD"}
 DTYPES = frozenset(_NUMPY_TYPES | {name for name in dir(ml_dtypes) if re.match(r"b?float\d|u?int\d", name)})
-
-
-def to_json(prediction: Prediction) -> str:
-    """What `plan.save("plan.json")` writes."""
-    return dumps(prediction_to_json(prediction))
 
 
 def dumps(data: dict[str, Any]) -> str:
@@ -112,9 +107,8 @@ def collective_to_json(c: Collective) -> dict[str, Any]:
 
 
 def _reason_to_json(why: Reason) -> dict[str, Any]:
-    passes = {"passes": list(why.passes)} if why.passes else {}
-    plain = {key: getattr(why, key) for key in ("rule", "op", "within", "operand", "before", "after", "last_resort")}
-    return plain | {"within": list(why.within), **passes, "text": str(why)}
+    kept = {key: list(value) if type(value) is tuple else value for key, value in vars(why).items() if key != "ends"}
+    return kept | {"text": str(why)}
 
 
 def changes_to_json(changes: Changes) -> dict[str, Any]:
@@ -139,8 +133,7 @@ def _source_to_json(source: Source) -> dict[str, Any]:
 
 def from_json(text: str, name: str) -> Decisions:
     """Reads the text of the file called `name`."""
-    record = record_in(text, name)
-    if isinstance(record, str):
+    if isinstance(record := record_in(text, name), str):
         raise InputError(f"{name} records a failure, not a program: {record}")
     return record
 
@@ -151,92 +144,72 @@ def record_in(text: str, name: str) -> Decisions | str:
         data = json.loads(text)
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise InputError(f"{name} is JSON, but not a saved plan or observation. Give a file that `save` wrote.")
-        files.check_version(_get(data, "version", int), VERSION, name)
-        return _get(data, "failure", str, optional=True) or _decisions(data)
-    except (ValueError, TypeError, RecursionError) as error:
+        files.check_version(msgspec.convert(data.get("version"), int), VERSION, name)
+        return msgspec.convert(data.get("failure"), str | None) or _decisions(msgspec.convert(data, _Record))
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(f"{name} is damaged: {error}. Restore it, or save it again.") from None
 
 
-def _get(data: Any, key: str, kind: type, *, optional: bool = False) -> Any:
-    """A field of the given type. Numbers are counts and sizes."""
-    if not isinstance(data, dict) or not (key in data or optional):
-        raise ValueError(f"{key!r} is missing")
-    value: Any = data.get(key)
-    if value is None and optional:
-        return None
-    if type(value) is not kind or (isinstance(value, int) and not 0 <= value < _MAX_NUMBER):
-        raise ValueError(f"{key!r} cannot be {json.dumps(value)[:40]}")
-    return value
+class _Mesh(msgspec.Struct):
+    axes: list[str]
+    sizes: list[_Count]
+    device_ids: list[_Count] | None = None
 
 
-def _each(data: Any, key: str, kind: type) -> list[Any]:
-    return [_get({key: item}, key, kind) for item in _get(data, key, list)]
+class _Loop(msgspec.Struct):
+    depth: Annotated[int, msgspec.Meta(ge=0, le=1000)]
+    ops: _Count
+    source: Source
+    trips: _Count | None = None
 
 
-def _decisions(data: dict[str, Any]) -> Decisions:
+class _Program(msgspec.Struct):
+    ops: dict[str, _Count]
+    loops: list[_Loop]
+    fingerprint: str
+
+
+class _Collective(msgspec.Struct):
+    kind: str
+    dtype: str
+    shape: list[_Count]
+    devices: str
+    source: Source
+    count: _Count | None = None
+    known_trips: _Count | None = None
+    why: Reason | None = None
+
+    def on(self, mesh: Mesh | None) -> Collective:
+        found = checked_collective(self.kind, self.dtype, self.shape, self.devices, mesh)
+        return replace(found, _runs=Runs.stored(self.count, self.known_trips), source=self.source, why=self.why)
+
+
+class _Record(msgspec.Struct):
+    of: str
+    stage: str
+    jax: str
+    caveats: tuple[str, ...]
+    collectives: list[_Collective]
+    platform: str | None = None
+    mesh: _Mesh | None = None
+    program: _Program | None = None
+
+
+def _decisions(record: _Record) -> Decisions:
     mesh = outline = None
-    if given := _get(data, "mesh", dict, optional=True):
-        ids = _each(given, "device_ids", int) if given.get("device_ids") else None
-        mesh = checked_mesh(list(zip(_each(given, "axes", str), _each(given, "sizes", int), strict=True)), ids)
-    if program := _get(data, "program", dict, optional=True):
-        ops, loops = _get(program, "ops", dict), map(_loop, _each(program, "loops", dict))
-        outline = Outline({op: _get(ops, op, int) for op in ops}, tuple(loops), _get(program, "fingerprint", str))
-    routes = Routes(mesh)
-    collectives = Collectives(_collective(item, routes) for item in _each(data, "collectives", dict))
-    of, stage, jax = (_get(data, key, str) for key in ("of", "stage", "jax"))
-    notes, platform = tuple(_each(data, "caveats", str)), _get(data, "platform", str, optional=True) or ""
-    return Decisions(collectives, mesh, of, stage, jax, notes, lambda: outline, platform)
+    if given := record.mesh:
+        mesh = checked_mesh(list(zip(given.axes, given.sizes, strict=True)), given.device_ids or None)
+    if program := record.program:
+        loops = (Loop(**msgspec.structs.asdict(loop)) for loop in program.loops)
+        outline = Outline(program.ops, tuple(loops), program.fingerprint)
+    collectives = Collectives(c.on(mesh) for c in record.collectives)
+    about = record.of, record.stage, record.jax, record.caveats
+    return Decisions(collectives, mesh, *about, lambda: outline, record.platform or "")
 
 
-def _loop(data: dict[str, Any]) -> Loop:
-    depth = _get(data, "depth", int)
-    if depth > 1000:
-        raise ValueError(f"no loop is {depth} deep")
-    return Loop(depth, _get(data, "trips", int, optional=True), _get(data, "ops", int), _source(data))
-
-
-def _collective(data: dict[str, Any], routes: Routes) -> Collective:
-    why = None
-    if given := _get(data, "why", dict, optional=True):
-        rule, op, before, after = (_get(given, key, str) for key in ("rule", "op", "before", "after"))
-        within, operand = tuple(_each(given, "within", str)), _get(given, "operand", int, optional=True)
-        why = Reason(rule, op, within, operand, before, after, _get(given, "last_resort", bool))
-        why = dataclasses.replace(why, passes=tuple(_each(given, "passes", str) if "passes" in given else ()))
-    kind, dtype, devices = (_get(data, key, str) for key in ("kind", "dtype", "devices"))
-    runs = Runs.stored(_get(data, "count", int, optional=True), _get(data, "known_trips", int, optional=True))
-    return routes.collective(kind, dtype, _each(data, "shape", int), devices, runs, _source(data), why)
-
-
-def _source(data: dict[str, Any]) -> Source:
-    source = _get(data, "source", dict)
-    frames = _each(source, "stack", list)
-    if any(list(map(type, frame)) != [str, int, str] for frame in frames):
-        raise ValueError("a stack frame is not a file, a line and a function")
-    return Source(tuple(Frame(*frame) for frame in frames), _get(source, "path", str))
-
-
-class Routes:
-    """Makes the collectives of one stored file, reading each description of devices once."""
-
-    def __init__(self, mesh: Mesh | None) -> None:
-        self._mesh = mesh
-        self._groups: dict[tuple[str, bool], Groups] = {}
-
-    def collective(
-        self,
-        kind: str,
-        dtype: str,
-        shape: Iterable[int],
-        devices: str,
-        runs: Runs,
-        source: Source = Source(),  # noqa: B008 (it is immutable)
-        why: Reason | None = None,
-    ) -> Collective:
-        shape = tuple(shape)
-        if kind not in KINDS or dtype not in DTYPES:
-            raise ValueError(f"{kind if kind not in KINDS else dtype!r} is neither a collective nor an element type")
-        if math.prod(shape) >= _MAX_NUMBER:
-            raise ValueError("no array is that large")
-        if (key := (devices, kind in PAIRWISE)) not in self._groups:
-            self._groups[key] = parse_route(*key, self._mesh)
-        return Collective(kind, dtype, shape, self._groups[key], runs, source, why, self._mesh)
+def checked_collective(kind: str, dtype: str, shape: list[int], devices: str, mesh: Mesh | None) -> Collective:
+    if kind not in KINDS or dtype not in DTYPES:
+        raise ValueError(f"{kind if kind not in KINDS else dtype!r} is neither a collective nor an element type")
+    if math.prod(shape) > _MAX_NUMBER:
+        raise ValueError("no array is that large")
+    return Collective(kind, dtype, tuple(shape), parse_route(devices, kind in PAIRWISE, mesh), _mesh=mesh)

@@ -28,7 +28,7 @@ def test_the_nearest_table_is_read_as_it_is_now(project, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('platfrom = "gpu"', "no setting 'platfrom'"),
+        ('platfrom = "gpu"', "unknown field `platfrom`"),
         ('platform = "h100"', "Choose from cpu, gpu, tpu"),
         ("skip = [1]", "list of names"),
         ("target = 8", "a name in quotes"),

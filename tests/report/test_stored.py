@@ -86,7 +86,7 @@ def test_files_saved_on_windows_read_the_same(name, text, encoding, tmp_path):
         ("a.spmd", "", "which format"),
         ("a.json", JSON_1.replace('"version": 1', '"version": 2'), "Upgrade spmdsim"),
         ("a.json", JSON_1[:-20], "damaged"),
-        ("a.json", JSON_1.replace("[16, 8]", '["16"]'), "'shape' cannot be"),
+        ("a.json", JSON_1.replace("[16, 8]", '["16"]'), r"Expected `int`.*shape"),
         ("a.json", '{"name": "something else"}', "not a saved plan"),
     ],
 )

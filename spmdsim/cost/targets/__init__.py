@@ -29,12 +29,12 @@ from typing import Any
 import numpy as np
 
 from spmdsim._util import files
-from spmdsim._util.settings import DEFAULT_TARGET, settings
+from spmdsim._util.settings import settings
 from spmdsim.cost.targets.target import MEASURED_KINDS, Compute, Link, Price, Shares, Target, TargetError
 
 __all__ = ["DEFAULT", "Link", "Target", "TargetError", "TargetLike", "load", "names", "parse", "parse_shape"]
 
-DEFAULT = DEFAULT_TARGET
+DEFAULT = "tpu-v5e"
 _ALIASES = {"tpu-v4p": "tpu-v4", "trillium": "tpu-v6e", "ironwood": "tpu-7x", "tpu7x": "tpu-7x"}
 _LARGEST_FILE = 1 << 20
 _MOST_CHIPS = 1 << 24
@@ -60,13 +60,17 @@ def names() -> list[str]:
     return sorted(file.name.removesuffix(".toml") for file in beside if file.name.endswith(".toml"))
 
 
-def load(target: TargetLike) -> Target:
-    """A built-in target by name, or a TOML file by path. Either may end in a slice shape, as in "tpu-v5e:8x4"."""
+def load(target: TargetLike | None) -> Target:
+    """A built-in target by name, or a TOML file by path. Either may end in a slice shape, as in "tpu-v5e:8x4".
+
+    None is the project's target, or else the `DEFAULT`.
+    """
+    target = (settings().target or DEFAULT) if target is None else target
     if isinstance(target, Target):
         return target
     if not isinstance(target, str | os.PathLike):
         raise TargetError(f"A target is a name or a path, not {type(target).__name__}. Try {_listed(names())}.")
-    text = (settings().target or str(target)) if target is DEFAULT else os.fspath(target)
+    text = os.fspath(target)
     if shaped := re.fullmatch(r"(.+):(\d+(?:x\d+)*)", text):
         return dataclasses.replace(load(shaped[1]), slice_shape=parse_shape(shaped[2]))
     if name := _built_in_name(text):

@@ -41,7 +41,7 @@ _MOST_EXCHANGES, _BOXES, _LONGEST_LINE = 24, 40, 600
 
 
 def gather(prediction: Prediction, target: targets.TargetLike | None) -> dict[str, Any]:
-    usual = "h100" if prediction.options.platform == "gpu" else targets.DEFAULT
+    usual = "h100" if prediction.options.platform == "gpu" else None
     chip = targets.load(usual if target is None else target)
     finished = optimized(on_platform(prediction, chip.platform))
     priced, unpriced = _estimate(finished, chip, required=target is not None)

@@ -99,7 +99,7 @@ def machine(prediction: Prediction, target: TargetLike | Cost | None = None) -> 
     if isinstance(target, Cost):
         return target.target.platform, target.placement
     own = prediction.options.platform
-    chip = targets.load(target or ("h100" if own == "gpu" else str(targets.DEFAULT)))
+    chip = targets.load(target or ("h100" if own == "gpu" else targets.DEFAULT))
     return chip.platform if target else own, place(mesh_axes(prediction), chip)
 
 

@@ -59,7 +59,7 @@ class Sweep:
         """Whatever would fail for every choice fails here, before the first trace."""
         if not callable(build):
             raise InputError(f"This {type(build).__name__} cannot be called. Give a function that takes a choice.")
-        chip = targets.load(target or targets.DEFAULT)
+        chip = targets.load(target)
         check_positive("memory_limit", memory_limit, optional=True)
         listed = _checked(choices)
         for choice in listed:
