@@ -302,6 +302,9 @@ def cost(
         raise InputError(f"model_flops is {model_flops!r}. Give the FLOPs of one step on all devices, such as 6e15.")
     chip = targets.load(target)
     placed = place(mesh_axes(prediction), chip, slice_shape=slice_shape, placement=placement)
+    cluster, devices = prediction.program.cluster, prediction.program.devices
+    if cluster and devices and cluster.target == chip and not (slice_shape or placement):
+        placed = cluster.of_mesh(placed.mesh, [device.id for device in devices])
     return priced(prediction, optimized(on_platform(prediction, chip.platform)), placed, kernels, model_flops)
 
 

@@ -24,6 +24,7 @@ from spmdsim.records.source import Source
 from spmdsim.records.units import format_bytes
 
 ARGUMENT, RESULT, SAVED, GATHERED, TEMPORARY = "argument", "result", "saved for backward", "gathered", "temporary"
+KEPT_ALIVE = "kept alive"
 _POINTER = 8  # XLA returns several results as a tuple, which is a table with an entry for each.
 
 
@@ -81,6 +82,8 @@ class Memory:
             else:
                 value = buffer.value_at(self._step)
                 found.append(_described(value, names, _role(value, self._assignment.last_reader.get(value))))
+        if size := self._prediction.program.kept_alive:
+            found.append(LiveValue("the script's other arrays", "", size, Source(), KEPT_ALIVE))
         return tuple(sorted(found, key=lambda live: -live.bytes))
 
     def by(self, key: str) -> dict[str, int]:
@@ -113,7 +116,7 @@ def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = Non
     lends_results = kernels.platform != "gpu" or prediction.options.behaviours.results_hold_temporaries
     assignment = Assignment(kernels, moments, donated, lends_results)
     table = _POINTER * len(body.returns) if len(body.returns) > 1 else 0
-    before, *during = (_bytes_in_use(assignment) + table).tolist()
+    before, *during = (_bytes_in_use(assignment) + table + prediction.program.kept_alive).tolist()
     step = int(np.argmax(during)) if during else -1
     arguments, results = ([v for v in values if v not in kernels.on_host] for values in (body.args, body.returns))
     return Memory(

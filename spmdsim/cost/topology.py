@@ -70,6 +70,10 @@ class Placement:
                     graph.add_edges_from([(chip, other), (other, chip)], axis=axis.name, bandwidth=axis.link.bandwidth)
         return graph
 
+    def of_mesh(self, mesh: tuple[tuple[str, int], ...], positions: Sequence[int]) -> Placement:
+        """For another mesh, which is made of the devices at these positions of this one."""
+        return Placement(self.target, self.axes, mesh, self.coordinates[list(positions)])
+
     def moved(self, chip: Chip, index: int, place: int | str) -> Hashable:
         """The node at another `place` along one physical axis: a chip, or the switch."""
         if isinstance(place, int):

@@ -18,6 +18,9 @@ class Program:
     `jax_meshes` are the meshes that the user wrote. `callbacks` are the host callbacks that the module's custom calls
     refer to by index, and `keepalive` holds what else they point to. `lowered` is the `jax.stages.Lowered` of exactly
     this module, if there is one.
+
+    A dry run knows two more things: the bytes that the script has `kept_alive` on a device beside the arguments, and
+    the `cluster`, a `Placement` that says where the device with each id sits.
     """
 
     module: Module
@@ -31,6 +34,8 @@ class Program:
     keepalive: Any = None
     compiler_options: tuple[tuple[str, Any], ...] = ()
     partition_callbacks: tuple[PartitionCallback, ...] = ()
+    kept_alive: int = 0
+    cluster: Any = None
 
     def with_module(self, module: Module) -> Program:
         """For the same function under other shardings."""
