@@ -12,6 +12,7 @@ import csv
 import dataclasses
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from scipy.optimize import least_squares
 
@@ -48,7 +49,7 @@ def fit_matmuls(start: Target, fitted: list[Row], judged: list[Row]) -> str:
     def target(figures: np.ndarray) -> Target:
         startup, ramp, bf16, f8 = figures
         changes = {"matmul_startup": startup / 1e6, "matmul_ramp": ramp / 1e6}
-        compute = dataclasses.replace(start.compute, matmul_efficiency=(("bf16", bf16), ("f8", f8)), **changes)
+        compute = msgspec.structs.replace(start.compute, matmul_efficiency={"bf16": bf16, "f8": f8}, **changes)
         return dataclasses.replace(start, compute=compute)
 
     best = least_squares(

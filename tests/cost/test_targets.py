@@ -75,14 +75,14 @@ def test_rates_follow_the_element_type():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("bandwidth = 1e9", "bandwith = 1e9", "Did you mean bandwidth"),
-        ("memory = 4e9", 'memory = "4 GB"', "chip.memory must be a number"),
-        ("memory = 4e9", "memory = nan", "chip.memory must be a number"),
+        ("bandwidth = 1e9", "bandwith = 1e9", "unknown field `bandwith`"),
+        ("memory = 4e9", 'memory = "4 GB"', "Expected `float`.* at `..chip.memory`"),
+        ("memory = 4e9", "memory = nan", "Expected `float`.* at `..chip.memory`"),
         ("memory = 4e9", "memory = 4 GB", "not valid TOML"),
-        ("latency = 0", "", "links.latency is missing"),
+        ("latency = 0", "", "missing required field `latency`"),
         ("[8]", "[0]", "not the shape"),
         ("[8]", "[4]", "no network between slices"),
-        ('"torus"', '"tree"', "torus or switch"),
+        ('"torus"', '"tree"', "'tree' - at `..links.kind`"),
         ('name = "ring of eight"', 'base = "h1000"', "base is 'h1000'"),
     ],
 )

@@ -5,14 +5,22 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from typing import NamedTuple
+from typing import Annotated, Literal
 
+import msgspec
 import numpy as np
 
 from spmdsim.errors import Error
 
 MEASURED_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 Shares = tuple[tuple[str, float], ...]
+Figure = Annotated[float, msgspec.Meta(ge=1e-15, le=1e30)]  # Wide enough for any machine, and no product overflows.
+FigureOrZero = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+ByElement = Figure | dict[Literal["bf16", "f16", "f32", "f64", "f8", "f4", "i4", "i8", "i16", "i32", "i64"], Figure]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of a target's file."""
 
 
 class TargetError(Error):
@@ -43,25 +51,24 @@ def ramped(seconds: float, ramp: float) -> float:
     return seconds + math.sqrt(ramp * seconds)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Compute:
+class Compute(Table, frozen=True):
     """How near kernels come to the chip's peaks, and what each pays to start. The defaults are an ideal chip's."""
 
-    startup: float = 0.0
-    memory_efficiency: float = 1.0
-    matmul_startup: float = 0.0
-    matmul_ramp: float = 0.0
-    matmul_efficiency: Shares = (("bf16", 1.0),)
-    attention_efficiency: float = 1.0
-    fusion_efficiency: float = 1.0  # The bytes that our kernels move, as a share of those that the compiler's do.
+    startup: FigureOrZero = 0.0
+    memory_efficiency: Figure = 1.0
+    matmul_startup: FigureOrZero = 0.0
+    matmul_ramp: FigureOrZero = 0.0
+    matmul_efficiency: ByElement = 1.0
+    attention_efficiency: Figure = 1.0
+    fusion_efficiency: Figure = 1.0  # The bytes that our kernels move, as a share of those that the compiler's do.
 
 
-class Price(NamedTuple):
+class Price(Table, frozen=True):
     """What one call of a kernel costs on one device: its `seconds`, or else the work that it does."""
 
-    seconds: float | None = None
-    flops: float = 0.0
-    bytes_accessed: float | None = None  # None for its operands and results.
+    seconds: FigureOrZero | None = None
+    flops: FigureOrZero = 0.0
+    bytes_accessed: FigureOrZero | None = None  # None for its operands and results.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -85,7 +92,7 @@ class Target:
     cores: Link | None = None  # Between the two devices of a chip, if it has two.
     device_kind: str = ""  # As JAX calls it, which decides how `jax.make_mesh` orders the devices.
     vector_flops: float = math.inf  # Simple elementwise operations a second.
-    compute: Compute = Compute()
+    compute: Compute = dataclasses.field(default_factory=Compute, hash=False)
     kernels: tuple[tuple[str, Price], ...] = ()
 
     def matmul_rate(self, element: str) -> float:
@@ -97,7 +104,10 @@ class Target:
 
     def matmul_seconds(self, flops: float, size: float, element: str) -> float:
         """The longer of its arithmetic and of moving `size` bytes."""
-        rate = self.matmul_rate(element) * _for_element(self.compute.matmul_efficiency, element)
+        share = self.compute.matmul_efficiency
+        rate = self.matmul_rate(element) * (
+            _for_element(tuple(share.items()), element) if isinstance(share, dict) else share
+        )
         arithmetic = ramped(flops / rate, self.compute.matmul_ramp)
         return self.compute.matmul_startup + max(arithmetic, self.memory_seconds(size))
 
@@ -112,4 +122,4 @@ class Target:
 
 def _for_element(figures: Shares, element: str) -> float:
     table, family = dict(figures), re.match(r"bf16|[fi]\d+|", element.removeprefix("u"))
-    return table.get(family.group() if family else "", table["bf16"])
+    return table.get(family.group() if family else "", table.get("bf16", 1.0))

@@ -1,0 +1,135 @@
+"""The tables of a target's file, which msgspec checks, and the target that they describe."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from spmdsim.cost.targets.target import (
+    MEASURED_KINDS,
+    ByElement,
+    Compute,
+    Figure,
+    FigureOrZero,
+    Link,
+    Price,
+    Table,
+    Target,
+    TargetError,
+)
+
+_MOST_CHIPS = 1 << 24
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
+
+
+class _Chip(Table, frozen=True):
+    memory: Figure
+    memory_bandwidth: Figure
+    flops: ByElement
+    vector_flops: Figure = math.inf
+    device_kind: str = ""
+
+
+class _Host(Table, frozen=True):
+    bandwidth: Figure
+    latency: FigureOrZero = 0.0
+
+
+class _Link(Table, frozen=True):
+    bandwidth: Figure
+    latency: FigureOrZero
+    efficiency: Figure | dict[_Kind, Figure] = msgspec.field(default_factory=dict)
+    by_group_size: dict[_Count, Figure] = msgspec.field(default_factory=dict)
+    ramp: FigureOrZero = 0.0
+
+    def link(self) -> Link:
+        given, by_size = self.efficiency, tuple(sorted(self.by_group_size.items()))
+        shares = given.items() if isinstance(given, dict) else ((kind, given) for kind in MEASURED_KINDS)
+        return Link(self.bandwidth, self.latency, tuple(shares), by_size, self.ramp)
+
+
+class _Links(_Link, kw_only=True, frozen=True):
+    kind: Literal["torus", "switch"]
+    shape: Any
+    wraparound: Literal["never", "always", "full-axis", "cubes"] = "never"
+    startup: FigureOrZero = 0.0
+
+
+class _File(Table, frozen=True):
+    name: Any
+    chip: _Chip
+    links: _Links
+    platform: Literal["gpu", "tpu"] | None = None
+    compute: Compute = Compute()
+    cores: _Link | None = None
+    network: _Link | None = None
+    host: _Host | None = None
+    kernels: dict[str, Any] = msgspec.field(default_factory=dict)
+    sources: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+def target_of(table: dict[str, Any]) -> Target:
+    file = _checked(table, _File, 'docs/cost.md shows a target file, which may inherit figures with base = "h100".')
+    chip, links = file.chip, file.links
+    shape = parse_shape(links.shape)
+    if links.kind == "switch" and len(shape) != 1:
+        raise TargetError("links.shape of a switch is the number of chips on it, such as [8].")
+    if links.kind == "switch" and file.cores:
+        raise TargetError("Only a torus has [cores]. On a switch, count every device in links.shape.")
+    if "bf16" not in (flops := chip.flops if isinstance(chip.flops, dict) else {"bf16": chip.flops}):
+        raise TargetError("chip.flops has no rate for bf16. Add it.")
+    return Target(
+        name=str(file.name),
+        platform=file.platform or ("gpu" if links.kind == "switch" else "tpu"),
+        memory=int(chip.memory),
+        memory_bandwidth=chip.memory_bandwidth,
+        flops=tuple(flops.items()),
+        kind=links.kind,
+        largest_slice=shape,
+        wraparound=links.wraparound,
+        link=links.link(),
+        startup=links.startup,
+        network=file.network.link() if file.network else None,
+        host=Link(file.host.bandwidth, file.host.latency) if file.host else None,
+        cores=file.cores.link() if file.cores else None,
+        device_kind=chip.device_kind,
+        vector_flops=chip.vector_flops,
+        compute=file.compute,
+        kernels=tuple((name, price(given, name)) for name, given in file.kernels.items()),
+        sources=tuple((key, str(source)) for key, source in file.sources.items()),
+    )
+
+
+def parse_shape(shape: str | Iterable[int]) -> tuple[int, ...]:
+    """Reads "8x4" or (8, 4)."""
+    is_text = isinstance(shape, str) and re.fullmatch(r"\d{1,8}(x\d{1,8})*", shape)
+    sizes = _checked(
+        [int(size) for size in str(shape).split("x")] if is_text else shape,
+        Annotated[tuple[_Count, ...], msgspec.Meta(min_length=1, max_length=3)],
+        f"{shape!r} is not the shape of a slice. Give one to three sizes, such as 8x4 or [8, 4].",
+    )
+    if math.prod(sizes) > _MOST_CHIPS:
+        raise TargetError(f"A slice of shape {shape!r} has more than {_MOST_CHIPS:,} chips. Give a smaller one.")
+    return tuple(sizes)
+
+
+def price(given: Any, name: str) -> Price:
+    """Reads the price of the kernel `name`: seconds, a table of `Price`'s fields, or a `pl.CostEstimate`."""
+    if hasattr(given, "flops") and hasattr(given, "bytes_accessed"):
+        given = {"flops": given.flops, "bytes_accessed": given.bytes_accessed}
+    table = given if isinstance(given, Mapping) else {"seconds": given}
+    plain = {key: value.item() if isinstance(value, np.number) else value for key, value in table.items()}
+    return _checked(plain, Price, f"Price the kernel {name} in seconds, or by its flops and bytes_accessed.")
+
+
+def _checked(given: Any, kind: Any, advice: str) -> Any:
+    try:
+        return msgspec.convert(given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise TargetError(f"{error}. {advice}") from None
