@@ -30,7 +30,7 @@ def timings(rows: list[Row]) -> list[fit.Timing]:
 def fit_links(target: Target, fitted: list[Row], judged: list[Row]) -> str:
     target = fit.fit(target, timings(fitted))
     error = fit.median_error(target, timings(judged))
-    return f"[links]  # median error {error:.1%}\nstartup = {target.startup:.3g}\n{fit.link_table(target.link)}"
+    return targets.to_toml(target.name, fit.link_tables(target, timings(fitted)), f"median error {error:.1%}")
 
 
 def matmul_ratios(target: Target, rows: list[Row]) -> np.ndarray:

@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     timings = [timing for path in options.logs for timing in nccl_tests.timings(path)]
     fitted = fit.fit(start, timings)
     source = f"Fitted to nccl-tests: {', '.join(path.name for path in options.logs)}"
-    print(fit.to_toml(fitted, options.base, timings, source), end="")
+    print(targets.to_toml(options.base, fit.link_tables(fitted, timings), source), end="")
     before, after = (fit.median_error(target, timings) for target in (start, fitted))
     print(f"On these {len(timings)} times the median error was {before:.0%}, and is {after:.0%}.", file=sys.stderr)
     return 0

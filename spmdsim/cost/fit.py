@@ -7,7 +7,6 @@ from, so that what the measurements say nothing about stays as it was.
 from __future__ import annotations
 
 import dataclasses
-import json
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -85,22 +84,16 @@ def _fit_link(start: Target, field: str, timings: Sequence[Timing]) -> Target:
     return target(min((least_squares(errors, x, **options) for x in (first, slower)), key=lambda found: found.cost).x)
 
 
-def link_table(link: Link) -> str:
-    """The fitted lines of a link's table in a target file."""
-    lines = [f"latency = {link.latency:.3g}", f"ramp = {link.ramp:.3g}"]
-    for name, shares in ("efficiency", link.efficiency), ("by_group_size", link.by_group_size):
-        lines += [f"{name} = {{ {', '.join(f'{key} = {share:.3g}' for key, share in shares)} }}"] * bool(shares)
-    return "\n".join(lines)
-
-
-def to_toml(fitted: Target, base: str, timings: Sequence[Timing], source: str) -> str:
-    """A target file that has what the timings changed in the built-in target `base`."""
-    tables, cited = [f'base = "{base}"'], []
+def link_tables(fitted: Target, timings: Sequence[Timing]) -> dict[str, dict[str, Any]]:
+    """The tables of a target's file that the timings have changed."""
+    tables = {}
     if any(timing.devices == timing.per_node for timing in timings):
-        tables.append(f"[links]\nstartup = {fitted.startup:.3g}\n{link_table(fitted.link)}")
-        cited += ["links.startup", *(f"links.{key}" for key in ("latency", "ramp", "efficiency", "by_group_size"))]
+        tables["links"] = {"startup": fitted.startup, **_link_table(fitted.link)}
     if fitted.network and any(timing.devices > timing.per_node for timing in timings):
-        tables.append(f"[network]\n{link_table(fitted.network)}")
-        cited += [f"network.{key}" for key in ("latency", "ramp", "efficiency")]
-    quoted = json.dumps(source, ensure_ascii=False).replace("\x7f", " ")
-    return "\n\n".join([*tables, f'[sources]\n"{", ".join(cited)}" = {quoted}']) + "\n"
+        tables["network"] = _link_table(fitted.network)
+    return tables
+
+
+def _link_table(link: Link) -> dict[str, Any]:
+    shares = {"efficiency": dict(link.efficiency), "by_group_size": dict(link.by_group_size)}
+    return {"latency": link.latency, "ramp": link.ramp} | {name: table for name, table in shares.items() if table}

@@ -19,11 +19,12 @@ import functools
 import os
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 
 from spmdsim._util import files
 from spmdsim._util.settings import settings
@@ -75,6 +76,18 @@ def parse(text: str, where: str) -> Target:
         return _from_table({"name": Path(where).stem} | table)
     except TargetError as error:
         raise TargetError(f"{where}: {error}") from None
+
+
+def to_toml(base: str, tables: Mapping[str, Mapping[str, Any]], source: str) -> str:
+    """A file that changes these figures of the built-in target `base`, to three digits, and cites their `source`."""
+    cited = ", ".join(f"{name}.{key}" for name, table in tables.items() for key in table)
+    return tomli_w.dumps({"base": base, **_rounded(tables), "sources": {cited: source}})
+
+
+def _rounded(figures: Any) -> Any:
+    if isinstance(figures, Mapping):
+        return {str(key): _rounded(value) for key, value in figures.items()}
+    return float(f"{figures:.3g}")
 
 
 def _built_in_name(text: str) -> str | None:
