@@ -65,7 +65,7 @@ def shards(array: Any, sharding: Any = None, *, name: str = "", ax: Axes | None 
     if isinstance(array, str):
         axes = read_mesh(sharding)
         term = read_array(array, axes)
-        return paint(_axes(ax), _shards.diagram(term.name, term.shape, term.sharding(axes), name=name))
+        return paint(_axes(ax), _shards.diagram(term.dtype or term.name, term.shape, term.sharding(axes), name=name))
     if not hasattr(array, "shape") or not hasattr(array, "dtype"):
         raise InputError(f"Cannot draw the shards of a {type(array).__name__}. Give an array, or a type and its mesh.")
     layout = _layout(array, getattr(array, "sharding", None) if sharding is None else sharding)

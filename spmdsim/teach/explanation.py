@@ -1,7 +1,7 @@
 """What a line of the notation turns into: each array's shards, then the steps that one device takes.
 
-The steps are read off the predicted per-device program. Where an accelerator's compiler later rewrites them, as when an
-all-reduce and a slice become the reduce-scatter that textbooks teach, both versions are shown.
+Up to three lists of steps are shown, each only where it differs from the one before: the partitioner's, those after an
+accelerator's later passes, and the textbook's.
 """
 
 from __future__ import annotations
@@ -10,31 +10,23 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from html import escape
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from spmdsim.ir import Op, Value
 from spmdsim.plan import Plan, predict
-from spmdsim.records import wording
 from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.columns import aligned
-from spmdsim.records.units import counted, format_bytes, format_seconds
+from spmdsim.records.units import counted, format_bytes, format_flops, format_seconds
 from spmdsim.sharding.notation import format_axes, format_type
-from spmdsim.teach.notation import DTYPES, Statement, Term, read
+from spmdsim.teach import roofline, textbook
+from spmdsim.teach.notation import read
+from spmdsim.teach.notation.terms import Statement, Term
 from spmdsim.teach.program import stablehlo
+from spmdsim.teach.steps import Step, amount_to_the_same, steps_of
 
-_LOCAL_WORK = {
-    "dot_general": "multiply",
-    "reduce": "sum",
-    "dynamic_slice": "keep own slice",
-}
-
-
-class _Step(NamedTuple):
-    action: str
-    operands: str
-    result: str
-    collective: Collective | None
+if TYPE_CHECKING:
+    from spmdsim.cost.estimate import Cost
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,95 +35,129 @@ class Explanation:
 
     plan: Plan
     _statement: Statement
-    _target: str | None
+    _cost: Cost | None
 
     @property
     def collectives(self) -> Collectives:
         return self.plan.collectives
 
+    @cached_property
+    def _finished(self) -> list[Step]:
+        platform = self._cost.target.platform if self._cost else None
+        return steps_of((predict(stablehlo(self._statement), platform=platform) if platform else self.plan).optimized())
+
+    @cached_property
+    def _textbook(self) -> list[Step]:
+        return textbook.steps_for(self._statement)
+
     def to_json(self) -> dict[str, Any]:
-        statement = self._statement
-        return {
+        statement, cost = self._statement, self._cost
+        told = {
             "notation": str(statement),
             "mesh": dict(statement.mesh),
-            "dtype": statement.dtype,
-            "arrays": [self._array(term) for term in (*statement.operands, statement.result)],
-            "xla": self._steps_json(self.plan),
-            "optimized": self._steps_json(self.plan.optimized()),
+            "dtype": statement.result.dtype,
+            "notes": list(statement.notes),
+            "arrays": [self._array(term) for term in statement.terms],
+            "xla": [self._step_json(step) for step in steps_of(self.plan)],
+            "optimized": [self._step_json(step) for step in self._finished],
+            "textbook": [self._step_json(step) for step in self._textbook],
         }
+        if cost:
+            times = {"ideal": roofline.ideal(self._textbook, cost.placement), "estimate": roofline.estimated(cost)}
+            told["topology"] = roofline.topology(cost.placement, statement.mesh)
+            told["seconds"] = {name: each._asdict() | {"bound": each.bound} for name, each in times.items()}
+        return told
 
     def _array(self, term: Term) -> dict[str, Any]:
         mesh = self._statement.mesh
-        shard = [dim.size // math.prod(mesh[axis] for axis in dim.axes) for dim in term.dims]
+        shard = term.shard(mesh)
         return {
             "array": str(term),
+            "dtype": term.dtype,
             "shape": list(term.shape),
-            "shard_shape": shard,
-            "shard_bytes": math.prod(shard) * DTYPES[self._statement.dtype][1],
+            "shard_shape": list(shard.shape),
+            "shard_bytes": shard.bytes,
             "copies": math.prod(size for axis, size in mesh.items() if axis not in term.axes),
+            "total_bytes": shard.bytes * math.prod(mesh.values()),
         }
 
-    def _steps_json(self, plan: Plan) -> list[dict[str, Any]]:
-        def moved(c: Collective) -> dict[str, Any]:
-            time = {"seconds": plan.cost(self._target).seconds_of(c)} if self._target else {}
-            return {"kind": c.kind, "axes": list(c.axes), "bytes": c.bytes, "why": str(c.why), **time}
-
-        return [
-            {"action": action, "operands": operands, "result": result, "collective": c and moved(c)}
-            for action, operands, result, c in _steps(plan)
-        ]
+    def _step_json(self, step: Step) -> dict[str, Any]:
+        c, cost = step.collective, self._cost
+        moved = c and {"kind": c.kind, "axes": list(c.axes), "bytes": c.bytes, "why": c.why and str(c.why)}
+        return {
+            "action": step.action,
+            "operands": " * ".join(map(str, step.operands)),
+            "result": str(step.result),
+            "flops": step.flops,
+            "collective": moved | {"seconds": cost.seconds_of(c)} if moved and c and cost else moved,
+            **({"ideal_seconds": roofline.ideal_seconds(step, cost.placement)} if cost else {}),
+        }
 
     def __repr__(self) -> str:
         statement = self._statement
         mesh = ",".join(f"{axis}={size}" for axis, size in statement.mesh.items())
-        rows = [("", "whole array", "on each device", "", "copies")]
-        for array in (self._array(term) for term in (*statement.operands, statement.result)):
-            whole, shard = (format_type(statement.dtype, array[key]) for key in ("shape", "shard_shape"))
-            rows.append((array["array"], whole, shard, format_bytes(array["shard_bytes"]), str(array["copies"])))
-        lines = [f"{statement}   on the mesh {mesh} ({counted(math.prod(statement.mesh.values()), 'device')})", ""]
-        lines += [
-            *_indented(rows),
-            "",
-            "What XLA's partitioner has each device do:",
-            *self._told(self.plan, reasons=True),
+        rows = [("", "whole array", "on each device", "", "copies", "on all devices")]
+        for array in map(self._array, statement.terms):
+            whole, shard = (format_type(array["dtype"], array[key]) for key in ("shape", "shard_shape"))
+            each, everywhere = (format_bytes(array[key]) for key in ("shard_bytes", "total_bytes"))
+            rows.append((array["array"], whole, shard, each, str(array["copies"]), everywhere))
+        parts = [
+            [f"{statement}   on the mesh {mesh} ({counted(self._devices, 'device')})", *statement.notes],
+            _indented(rows),
+            *([] if statement.is_lone_array else self._stories()),
         ]
-        if (optimized := self.plan.optimized()).collectives != self.collectives:
-            lines += ["", "What textbooks teach, and an accelerator's compiler makes of that:"]
-            lines += self._told(optimized, reasons=False)
         if statement.result.unreduced:
             axes = format_axes(statement.result.unreduced)
-            lines += ["", f"{statement.result.name} stays unreduced: its value is the sum of the parts along {axes}."]
-        return "\n".join([*lines, *(f"Caveat: {caveat}" for caveat in self.plan.caveats)])
+            parts.append([f"{statement.result.name} is unreduced: its value is the sum of the parts along {axes}."])
+        parts.append([f"Caveat: {caveat}" for caveat in self.plan.caveats])
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
-    def _repr_html_(self) -> str:
-        from spmdsim.report import display, gallery
+    @property
+    def _devices(self) -> int:
+        return math.prod(self._statement.mesh.values())
 
-        *operands, result = (
-            display.picture(gallery.sketch(term.sharding(self._statement.mesh), str(term)))
-            for term in (*self._statement.operands, self._statement.result)
-        )
-        style = "display:flex;flex-wrap:wrap;align-items:center;gap:8px;font-size:20px"
-        row = f'<div style="{style}">{"×".join(operands)}→{result}</div>'
-        return f'{row}<pre style="margin-top:8px">{escape(repr(self))}</pre>'
+    def _stories(self) -> Iterator[list[str]]:
+        partitioned, finished, by_hand = steps_of(self.plan), self._finished, self._textbook
+        is_rewritten, departs = not amount_to_the_same(partitioned, finished), not amount_to_the_same(finished, by_hand)
+        agreed = "" if is_rewritten or departs else ", as textbooks teach"
+        yield [f"What XLA's partitioner has each device do{agreed}:", *self._told(partitioned, reasons=True)]
+        if is_rewritten and departs:
+            yield ["What an accelerator's compiler makes of that:", *self._told(finished)]
+        if departs:
+            yield ["What textbooks teach instead:", *self._told(by_hand)]
+        elif is_rewritten:
+            yield ["What textbooks teach, and an accelerator's compiler makes of that:", *self._told(by_hand)]
+        if self._cost and (by_hand or finished):
+            yield list(roofline.report(self._cost, self._statement.mesh, by_hand, finished if departs else None))
 
-    def _told(self, plan: Plan, *, reasons: bool) -> Iterator[str]:
-        steps = _steps(plan)
-        cost = plan.cost(self._target) if self._target else None
-        rows = []
-        for i, (action, operands, result, c) in enumerate(steps, start=1):
-            time = f", about {format_seconds(cost.seconds_of(c))}" if c and cost else ""
-            rows.append(
-                (f"{i}. {action}", f"{operands} -> {result}", f"sends {format_bytes(c.bytes)}{time}" if c else "")
-            )
+    def _told(self, steps: Sequence[Step], *, reasons: bool = False) -> Iterator[str]:
+        rows = [(f"{i}. {step.action}", str(step), self._price(step)) for i, step in enumerate(steps, start=1)]
         said = None
         for line, step in zip(_indented(rows), steps):
             yield line
             if reasons and step.collective and step.collective.why and (why := _reason(step.collective)) != said:
                 yield from textwrap.wrap(said := why, 100, initial_indent=" " * 7, subsequent_indent=" " * 7)
-        if not plan.collectives:
+        sent = [step.collective.bytes for step in steps if step.collective]
+        if not sent:
             yield "  No communication." if steps else "  Nothing: every device already has what it needs."
-        elif len(plan.collectives) > 1:
-            yield f"  In all, each device sends {format_bytes(plan.collectives.total_bytes)}."
+        elif len(sent) > 1:
+            yield f"  In all, each device sends {format_bytes(sum(sent))}."
+
+    def _price(self, step: Step) -> str:
+        if c := step.collective:
+            time = f", about {format_seconds(self._cost.seconds_of(c))}" if self._cost else ""
+            return f"sends {format_bytes(c.bytes)}{time}"
+        everywhere = f" ({format_flops(step.flops * self._devices)} on all)" if self._devices > 1 else ""
+        return format_flops(step.flops) + everywhere if step.flops else ""
+
+    def _repr_html_(self) -> str:
+        from spmdsim.report import display, gallery
+
+        statement = self._statement
+        pictures = [display.picture(gallery.sketch(t.sharding(statement.mesh), str(t))) for t in statement.terms]
+        row = "→".join(["×".join(pictures[: len(statement.operands)]), *pictures[len(statement.operands) :]])
+        style = "display:flex;flex-wrap:wrap;align-items:center;gap:8px;font-size:20px"
+        return f'<div style="{style}">{row}</div><pre style="margin-top:8px">{escape(repr(self))}</pre>'
 
 
 def explain(
@@ -142,16 +168,14 @@ def explain(
     dtype: Any = None,
     target: str | None = None,
 ) -> Explanation:
-    """Predicts a reshard or an einsum such as `A[I@x,J@y] * B[J@y,K] -> C[I@x,K]` on a mesh such as `x=2,y=4`.
+    """Predicts an array, a reshard or a product, such as `A[I@x,J] * B[J,K] -> C[I,K]`, on a mesh such as `x=2,y=4`.
 
     `sizes` are like `I=128,J=512`; the rest get about 1024. `dtype` is f32 unless given. With a `target` such as
-    "tpu-v5e", each collective gets an estimated time.
+    "tpu-v5e", the textbook's ideal times are set beside the estimated ones.
     """
     statement = read(text, mesh, sizes, dtype)
     plan = predict(stablehlo(statement), platform="cpu")
-    if target is not None:
-        plan.cost(target)  # A target that does not exist is an error now, not when this is printed.
-    return Explanation(plan, statement, target)
+    return Explanation(plan, statement, None if target is None else plan.cost(target))
 
 
 def _reason(c: Collective) -> str:
@@ -162,26 +186,6 @@ def _reason(c: Collective) -> str:
         return str(c.why)
     rule = "XLA finds no direct way, so it gathers everything and slices again" if c.why.last_resort else c.why.rule
     return f"It is {c.why.before} and must become {c.why.after} ({rule})."
-
-
-def _steps(plan: Plan) -> list[_Step]:
-    """The ops that matter to a learner: those on the data itself, without the reshapes and offsets around them."""
-    body = plan._prediction.partitioned.module.main.body
-    moved = {c._op: c for c in plan.collectives}
-    data: set[Value] = set(body.args)
-    steps = []
-    for op in body.ops:
-        operands = [value for value in op.operands if value in data]
-        if operands:
-            data.update(op.results)
-        if operands and (op in moved or op.name in _LOCAL_WORK):
-            steps.append(_step(op, operands, moved.get(op)))
-    return steps
-
-
-def _step(op: Op, operands: Sequence[Value], c: Collective | None) -> _Step:
-    doing = _LOCAL_WORK[op.name] if c is None else wording.action(c)
-    return _Step(doing, " * ".join(map(repr, operands)), repr(op.result), c)
 
 
 def _indented(rows: Sequence[Sequence[str]]) -> list[str]:
