@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from spmdsim.records.units import counted
 
 if TYPE_CHECKING:
     from spmdsim.testing import Checks
@@ -37,7 +40,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     """Again, for when a conftest.py is what loaded this plugin."""
     _force_devices(config, config.getoption("spmd_devices"))
-    config.pluginmanager.register(_UnusedSnapshots(config))
+    if hasattr(pytest, "version_tuple"):  # It came with pytest 7, as did the hooks' `pathlib` arguments.
+        config.pluginmanager.register(_UnusedSnapshots(config))
 
 
 def _force_devices(config: pytest.Config, option: str | None) -> None:
@@ -104,84 +108,139 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         return
     reports = (report for reports in terminalreporter.stats.values() for report in reports)
     written = {value for report in reports for key, value in getattr(report, "user_properties", ()) if key == _WRITTEN}
-    terminalreporter.write_sep("-", f"spmdsim wrote {len(written)} snapshot{'s' * (len(written) != 1)}")
+    terminalreporter.write_sep("-", f"spmdsim wrote {counted(len(written), 'snapshot')}")
     for path in sorted(written):
         terminalreporter.write_line(os.path.relpath(path, config.rootpath))
 
 
 class _UnusedSnapshots:
-    """A snapshot is unused if nobody asked for it, its file of tests was collected whole or is gone, and no test that
-    it may belong to was skipped, failed or left out. Under xdist each worker sends its `_facts` to the controller.
+    """Gathers what `spmdsim.testing.unused` decides by: what was collected, how each test ended, and what it asked for.
+
+    A test may run in another process, so what it asked for travels on its reports. Under xdist it is the workers that
+    collect, and each sends its `_facts` to the controller.
     """
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._earlier = config, len(_consulted())
-        self._passed: set[str] = set()
-        self._facts: dict[str, set[Any]] = {kind: set() for kind in ("whole", "partial", "walked", "tests", "used")}
+        self._config, self._reported = config, len(_consulted())
+        self._items: list[pytest.Item] = []
+        self._facts: dict[str, set[Any]] = defaultdict(set)
         self._lines: list[str] = []
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> None:
+        if collection_path.name == _FOLDER:
+            self._facts["walked"].add(str(collection_path))
+
+    @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:
-        report = yield
-        if isinstance(collector, pytest.Directory):
-            self._facts["walked"].add(str(collector.path))
-        elif not isinstance(collector, pytest.Session):
-            self._facts["whole" if report.passed else "partial"].add(str(_folder_for(collector.path)))
-        return report
+        outcome = yield
+        if isinstance(collector, pytest.Session | pytest.Package):
+            return
+        folder = str(_folder_for(collector.path))
+        if outcome.excinfo or not outcome.get_result().passed:
+            self._facts["partial"].add(folder)
+        elif isinstance(collector, pytest.Module) and collector.path.suffix == ".py":
+            self._facts["whole"].add((folder, "doctest" if "Doctest" in type(collector).__name__ else "python"))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        folder, name = _snapshots_of(item)
-        self._facts["tests"].add((item.nodeid, str(folder), name))
+        self._items.append(item)
 
     def pytest_deselected(self) -> None:
         self._facts["walked"].clear()
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Any:
+        outcome = yield
+        if (asked := self._newly_asked()) and not outcome.excinfo:
+            outcome.get_result().spmd_asked = asked
+
+    def _newly_asked(self) -> list[str]:
+        asked = _consulted()[self._reported :]
+        self._reported += len(asked)
+        self._facts["asked"].update(asked)
+        return asked
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and report.passed:
-            self._passed.add(report.nodeid)
+        """A subtest reports under its test's id, with a `context`."""
+        self._facts["asked"].update(getattr(report, "spmd_asked", ()))
+        if not report.passed:
+            self._facts["troubled"].add(report.nodeid)
+        elif report.when == "call" and not hasattr(report, "context"):
+            self._facts["passed"].add(report.nodeid)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         for kind, facts in getattr(node, "workeroutput", {}).get("spmd", {"crashed": [True]}).items():
-            self._facts.setdefault(kind, set()).update(facts)
+            self._facts[kind].update(facts)
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
-        config = self._config
-        self._facts["used"].update(_consulted()[self._earlier :])
+        config, facts = self._config, self._facts
+        self._newly_asked()
+        with_snapshots = {path for path in {item.path for item in self._items} if os.path.isdir(_folder_for(path))}
+        for item in (item for item in self._items if item.path in with_snapshots):
+            facts["tests"].add((item.nodeid, *map(str, _snapshots_of(item))))
+            if _skips_an_example(item):
+                facts["troubled"].add(item.nodeid)
         if hasattr(config, "workeroutput"):
-            config.workeroutput["spmd"] = {kind: list(facts) for kind, facts in self._facts.items()}
+            config.workeroutput["spmd"] = {kind: list(each) for kind, each in facts.items()}
             return
-        is_cut = exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) or "crashed" in self._facts
-        if is_cut or config.getoption("lf", False) or config.getoption("collectonly") or not (paths := self._unasked()):
-            return
-        from spmdsim.testing import snapshot
+        is_cut = exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) or facts["crashed"]
+        if not (is_cut or config.getoption("lf", False) or config.getoption("collectonly")):
+            asked = set(map(_identity, facts["asked"]))
+            for folder in sorted(self._folders_seen_whole()):
+                if unasked := [path for path in sorted(folder.glob("*.spmd")) if _identity(path) not in asked]:
+                    self._review(folder, unasked)
 
-        idle = [(Path(folder), name) for id, folder, name in self._facts["tests"] if id not in self._passed]
-        for path in paths:
-            if not any(path.parent == folder and snapshot.may_be_of(path, name) for folder, name in idle):
-                update = config.getoption("spmd_update")
-                fate = "" if not update else " (removed)" if snapshot.remove(path) else " (left: it cannot be read)"
-                self._lines.append(os.path.relpath(path, config.rootpath) + fate)
-
-    def _unasked(self) -> list[Path]:
+    def _folders_seen_whole(self) -> set[Path]:
+        """Those whose file of tests was collected whole, or is gone."""
         facts, start = self._facts, self._config.invocation_params.dir
-        given = {arg: Path(os.path.abspath(start / arg.partition("::")[0])) for arg in self._config.args}
-        if any(not path.exists() for path in given.values()):  # With --pyargs we cannot tell what was chosen.
-            return []
-        folders = set(map(Path, facts["whole"] - facts["partial"]))
+        given = {str(arg): Path(os.path.abspath(start / str(arg).partition("::")[0])) for arg in self._config.args}
+        if not all(map(os.path.exists, given.values())):  # With --pyargs we cannot tell what was chosen.
+            return set()
+        folders = {Path(folder) for folder, _ in facts["whole"] if folder not in facts["partial"]}
         folders -= {_folder_for(path) for arg, path in given.items() if "::" in arg}
         for walked in map(Path, facts["walked"]):
-            if (walked / _FOLDER).is_dir() and any(walked.is_relative_to(path) for path in given.values()):
-                files = {file.stem for file in walked.iterdir()}
-                folders |= {folder for folder in (walked / _FOLDER).iterdir() if folder.name not in files}
-        found = (path for folder in folders for path in folder.glob("*.spmd"))
-        return sorted(path for path in found if os.path.realpath(path) not in facts["used"])
+            if any(walked.parent.is_relative_to(path) for path in given.values()):
+                files = {file.stem for file in walked.parent.glob("*")}
+                folders |= {folder for folder in walked.glob("*") if folder.name not in files}
+        return folders
+
+    def _review(self, folder: Path, unasked: list[Path]) -> None:
+        from spmdsim.testing import unused
+
+        facts, config = self._facts, self._config
+        tests = [
+            unused.Collected(name, id in facts["passed"] and id not in facts["troubled"])
+            for id, place, name in facts["tests"]
+            if place == str(folder)
+        ]
+        kinds = {kind for place, kind in facts["whole"] if place == str(folder)}
+        judge = unused.SnapshotFolder(folder, tests, kinds, config.getini("python_functions"))
+        for path in [path for path in unasked if judge.is_unused(path)]:
+            update = config.getoption("spmd_update")
+            fate = "" if not update else " (removed)" if unused.remove(path) else " (left: it cannot be read)"
+            self._lines.append(os.path.relpath(path, config.rootpath) + fate)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if count := len(self._lines):
+        if self._lines:
             advice = "" if self._config.getoption("spmd_update") else ", which --spmd-update removes"
-            terminalreporter.write_sep("-", f"spmdsim found {count} unused snapshot{'s' * (count != 1)}{advice}")
+            terminalreporter.write_sep("-", f"spmdsim found {counted(len(self._lines), 'unused snapshot')}{advice}")
             terminalreporter.write_line("\n".join(self._lines))
+
+
+def _identity(path: str | Path) -> object:
+    """The same under every name of a file: through links, and in either case where the file system ignores that."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _skips_an_example(item: pytest.Item) -> bool:
+    """A doctest passes even so."""
+    examples = getattr(getattr(item, "dtest", None), "examples", ())
+    return any(example.options.get(sys.modules["doctest"].SKIP) for example in examples)
 
 
 def _consulted() -> list[str]:

@@ -178,3 +178,104 @@ def test_the_settings_of_the_tests_project_apply_wherever_it_runs(project):
     )
     project.runpytest(*PLUGIN, "--spmd-update").assert_outcomes(passed=1)
     assert "platform: gpu" in (project.path / "__spmd__/test_sum/test_sum.spmd").read_text()
+
+
+PRELUDE = """
+import os, unittest, jax, pytest, spmdsim
+from xla_kit import arg
+
+PLAN = spmdsim.predict(jax.numpy.sum, arg((8,), "x"))
+LATER = "LATER" in os.environ
+"""
+SUBTESTS = """
+def test_a(spmd, subtests):
+    for name in "xy":
+        with subtests.test(name):
+            if LATER and name == "y": TROUBLE
+            spmd.assert_snapshot(PLAN, name=name)
+"""
+DOCTEST = """
+def step():
+    '''
+    >>> getfixture("spmd").assert_snapshot(PLAN)
+    >>> getfixture("spmd").assert_snapshot(PLAN, name="gpu")
+    '''
+"""
+STILL_IN_USE = {
+    "skipped subtest": SUBTESTS.replace("TROUBLE", "pytest.skip()"),
+    "failed subtest": SUBTESTS.replace("TROUBLE", "1 / 0"),
+    "unittest's subtest": """
+class TestA(unittest.TestCase):
+    @pytest.fixture(autouse=True)
+    def checks(self, spmd): self.spmd = spmd
+    def test_a(self):
+        with self.subTest():
+            if LATER: self.skipTest("no GPU")
+            self.spmd.assert_snapshot(PLAN)
+""",
+    "failed teardown": """
+@pytest.fixture
+def afterwards(spmd):
+    yield
+    assert not LATER
+    spmd.assert_snapshot(PLAN)
+def test_a(afterwards): pass
+""",
+    "no parameters": """
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("platform", [] if LATER else ["gpu"])
+def test_a(spmd, size, platform): spmd.assert_snapshot(PLAN)
+""",
+    "defined on some machines": """
+if not LATER:
+    def test_a(spmd): spmd.assert_snapshot(PLAN)
+class TestB:
+    __test__ = not LATER
+    def test_b(self, spmd): spmd.assert_snapshot(PLAN)
+""",
+    "its own path": """
+@pytest.mark.skipif(LATER, reason="no GPU")
+def test_a(): spmdsim.testing.assert_snapshot(PLAN, path="__spmd__/test_model/mlp.spmd", update=True)
+""",
+}
+
+
+def snapshots_after(project, *options):
+    project.runpytest(*PLUGIN, "--spmd-update", *options)
+    return sorted(path.stem for path in project.path.rglob("*.spmd"))
+
+
+@pytest.mark.parametrize("case", STILL_IN_USE)
+def test_update_keeps_the_snapshots_of_a_test_that_did_not_run_whole(project, monkeypatch, case):
+    if "subtest" in case and not hasattr(pytest, "Subtests"):
+        pytest.skip("needs pytest 9")
+    project.makepyfile(test_model=PRELUDE + STILL_IN_USE[case])
+    before = snapshots_after(project)
+    monkeypatch.setenv("LATER", "1")
+    assert snapshots_after(project) == before != []
+
+
+def test_doctests_and_functions_of_one_file_do_not_remove_each_others_snapshots(project):
+    function = "def test_a(spmd): spmd.assert_snapshot(PLAN)\n"
+    project.makepyfile(test_model=PRELUDE + DOCTEST + function)
+    project.maketxtfile(test_model=">>> 1\n1\n")
+    everything = ["test_a", "test_model.step", "test_model.step.gpu"]
+    assert snapshots_after(project, "--doctest-modules") == everything
+    assert snapshots_after(project) == snapshots_after(project, "test_model.txt") == everything
+    project.makepyfile(test_model=PRELUDE + DOCTEST.replace('"gpu")', '"gpu")  # doctest: +SKIP') + function)
+    assert snapshots_after(project, "--doctest-modules") == everything
+    project.makepyfile(test_model=PRELUDE + DOCTEST.replace("step", "walk") + function)
+    assert snapshots_after(project, "--doctest-modules") == [name.replace("step", "walk") for name in everything]
+
+
+def test_the_snapshots_of_a_dropped_parameter_and_a_moved_method_are_removed(project):
+    tests = """
+@pytest.mark.parametrize("size", [1, 2])
+def test_a(spmd, size): spmd.assert_snapshot(PLAN)
+class TestB:
+    def test_b(self, spmd): spmd.assert_snapshot(PLAN)
+"""
+    project.makepyfile(test_model=PRELUDE + tests)
+    assert snapshots_after(project) == ["TestB.test_b", "test_a[1]", "test_a[2]"]
+    project.makepyfile(test_model=PRELUDE + tests.replace("1, 2", "1").replace("TestB", "TestC"))
+    assert snapshots_after(project) == ["TestC.test_b", "test_a[1]"]

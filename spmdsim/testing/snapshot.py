@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import re
@@ -33,7 +32,7 @@ def assert_snapshot(
     A file that is damaged, or from a newer spmdsim, raises and is left as it is, even with `update`.
     """
     __tracebackhide__ = True
-    CONSULTED.append(os.path.realpath(files.as_path(path)))
+    CONSULTED.append(os.path.abspath(files.as_path(path)))
     recorded = snapshots.from_text(files.decode(files.read_bytes(path)), str(path)) if os.path.exists(path) else None
     judged = Judged(program, args, options)
     if recorded and not recorded.platform and options.get("platform") and judged.decisions.jax:
@@ -101,20 +100,7 @@ def _safe(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.,=+\-\[\]]", "_", name)[:_LONGEST_NAME]
 
 
-def may_be_of(path: Path, test: str) -> bool:
-    """Whether `Checks` gives this file name to a snapshot of that test, under some `name`."""
-    start = _safe(test)
-    return path.name.startswith(start if len(start) >= _LONGEST_NAME - 1 else (f"{start}.", f"{start}-"))
-
-
-def remove(path: Path) -> bool:
-    """Unless it is damaged, newer or not ours, since then it may hold what cannot be made again."""
-    try:
-        snapshots.from_text(files.decode(files.read_bytes(path)), str(path))
-        path.unlink()
-    except (InputError, OSError):
-        return False
-    with contextlib.suppress(OSError):  # Only empty folders go.
-        path.parent.rmdir()
-        path.parent.parent.rmdir()
-    return True
+def may_be_of(path: Path, test: str, *, any_case: bool = False) -> bool:
+    """Whether `Checks` gives this file name to a snapshot of that test, or of `any_case` of its parameters."""
+    start, marks = _safe(test), ".-[" if any_case else ".-"
+    return path.name.startswith(start if len(start) >= _LONGEST_NAME - 1 else tuple(start + mark for mark in marks))
