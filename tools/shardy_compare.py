@@ -11,10 +11,10 @@ from shardy_input import read_input_dump
 from spmdsim.compiler.options import Options
 from spmdsim.compiler.passes import Compilation
 from spmdsim.compiler.propagation import driver
-from spmdsim.compiler.propagation.export import remove_dead_code
 from spmdsim.compiler.simplify.to_hlo import convert_to_hlo
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.ir import Block, Module, Op, Value
+from spmdsim.ir.dataflow import remove_dead_code
 from spmdsim.ir.read import parse
 from spmdsim.sharding.sharding import Sharding
 

@@ -12,8 +12,8 @@ import re
 
 from jax.interpreters.mlir import ir, make_ir_context
 
-from spmdsim.compiler.propagation.export import remove_dead_code
 from spmdsim.ir import NO_ATTRS, Attrs, Block, DotDims, Function, Module, Op, Raw, Value
+from spmdsim.ir.dataflow import remove_dead_code
 from spmdsim.ir.ops import TOP_K_KERNEL
 from spmdsim.ir.read import parse
 from spmdsim.ir.sdy_attrs import read_mesh, read_shardings

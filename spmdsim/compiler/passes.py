@@ -9,18 +9,19 @@ A `module_pass` is a function from a module to a new one. A `graph_pass` edits t
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from spmdsim.compiler.lineage import Lineage
 from spmdsim.compiler.options import Options
 from spmdsim.compiler.versions import Behaviours
-from spmdsim.ir import Module, Value
-from spmdsim.ir.graph import Graph, copied
+from spmdsim.ir import Module, Op, Value
+from spmdsim.ir.copier import Copier
+from spmdsim.ir.graph import Graph
 from spmdsim.records.source import Caveat
 
+T = TypeVar("T")
 _MOST_ROUNDS = 25  # XLA too gives up on a fixed point.
 
 
@@ -73,8 +74,17 @@ class Compilation:
     copies: dict[Value, Value] = field(default_factory=dict)
     """What has become of each value of a module that graph passes had to copy."""
     lineage: Lineage = field(default_factory=Lineage)
-    memo: dict[object, Any] = field(default_factory=dict)
-    """For a pass's own results that later passes may share."""
+    redefined: set[Value] = field(default_factory=set)
+    """The values to which a pass has given another meaning, so that they are no longer copies of anything."""
+    batches: dict[Op, Sequence[Op]] = field(default_factory=dict)
+    """For a collective that is launched together with others, all of them."""
+    _states: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+
+    def state(self, make: Callable[..., T], *key: Any) -> T:
+        """`make(*key)`, made once. A pass keeps here what it needs when it runs again on the same graph."""
+        if (make, *key) not in self._states:
+            self._states[make, *key] = make(*key)
+        return self._states[make, *key]
 
     @property
     def behaviours(self) -> Behaviours:
@@ -98,13 +108,20 @@ class Compilation:
             each.run(graph, self)
 
     def _copied(self, module: Module) -> Module:
-        main = dataclasses.replace(module.main, body=copied(module.main.body, self.copies))
-        return dataclasses.replace(module, functions=module.functions | {module.entry: main})
+        copier = Copier()
+        self.copies = copier.copies
+        return module.with_main(body=copier.block(module.main.body))
 
     def _closed(self, graph: Graph | None, module: Module) -> Module:
         if graph is not None:
-            graph.close()
+            graph.close(self.batches)
             self.lineage.replacements.append(graph.replaced)
-            changed = graph.forgotten.union(graph.replaced)
-            self.copies |= {old: graph.latest(new) for old, new in self.copies.items() if new in changed}
+            changed = self.redefined.union(graph.replaced)
+            self.copies |= {old: self._latest(graph, new) for old, new in self.copies.items() if new in changed}
         return module
+
+    def _latest(self, graph: Graph, value: Value) -> Value:
+        """What has taken the place of a value. If nothing equals it any more, a value that is in no block."""
+        while value not in self.redefined and value in graph.replaced:
+            value = graph.replaced[value]
+        return Value(value.type) if value in self.redefined else value

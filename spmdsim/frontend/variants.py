@@ -167,7 +167,7 @@ class _Postponed(Block):
     """A copy of `source` with other `args`, whose `ops` and `returns` are made when one of them is first read."""
 
     def __init__(self, args: Sequence[Value], source: Block, copy: Callable[[Block, Sequence[Value]], Block]) -> None:
-        self.args = args
+        self.args, self.closure = args, ()
         self.source: Block = source.source if isinstance(source, _Postponed) else source
         self._make, self._lock = cache(partial(copy, self.source, args)), threading.Lock()
 

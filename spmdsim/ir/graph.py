@@ -15,47 +15,37 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from operator import attrgetter
 from typing import Any
 
 from spmdsim.ir.attrs import NO_ATTRS, Attrs
 from spmdsim.ir.builder import Builder, Draft, attrs
+from spmdsim.ir.dataflow import MAY_HAVE_EFFECT, has_effect
 from spmdsim.ir.literal import Literal
 from spmdsim.ir.nodes import Block, Op, Value, computed
-from spmdsim.ir.ops import EFFECTS, WITH_BODY, mapped
+from spmdsim.ir.ops import WITH_BODY
 from spmdsim.ir.types import Type, tensor
 
 in_program_order = attrgetter("position")
 """The key by which to sort ops."""
 
-_KEPT = EFFECTS | {"return", "sdy.sharding_group"}
-_MAY_HAVE_EFFECT = _KEPT | WITH_BODY | {"custom_call", "sdy.sharding_constraint"}
 _WITHOUT_A_PLACE = frozenset({"broadcast_in_dim", "transpose"})  # Made again, they belong to the op that is rewritten.
+
+
+class Change(Enum):
+    """What has happened to an op, as a graph's journal has it."""
+
+    WRITTEN = "it is new"
+    REWIRED = "it has other operands"
+    ONLY_USER = "one of its operands has lost all its other users"
 
 
 def made_by(value: Value, name: str) -> Op | None:
     """The op that makes the value, if it has this name."""
     op = value.op
     return op if op is not None and op.name == name else None
-
-
-def copied(block: Block, copies: dict[Value, Value]) -> Block:
-    """A block that can be edited without changing this one. `copies` gets the copy of each value."""
-    args = [Value(arg.type, None, arg.sharding) for arg in block.args]
-    copies.update(zip(block.args, args))
-    ops: list[Op] = []
-    for op in block.ops:
-        operands, results = mapped(op.operands, copies), op.results
-        if len(results) == 1 and not op.regions:
-            copies[results[0]] = computed(op.name, operands, results[0].type, op.attrs, op.loc, op.origin, ops)
-            ops[-1].why, ops[-1].results[0].sharding = op.why, results[0].sharding
-            continue
-        regions = [copied(region, copies) for region in op.regions] if op.name in WITH_BODY else op.regions
-        ops.append(Op(op.name, operands, [v.type for v in results], op.attrs, regions, op.loc, op.origin, op.why))
-        for old, new in zip(results, ops[-1].results):
-            copies[old], new.sharding = new, old.sharding
-    return Block(args, ops, [copies[value] for value in block.returns])
 
 
 class Graph(Builder):
@@ -67,12 +57,7 @@ class Graph(Builder):
         self.owner: dict[Block, Op] = {}  # The loop, branch or shard_map whose region a block is.
         self.end: dict[Block, Op] = {}
         self.replaced: dict[Value, Value] = {}
-        self.touched: dict[Op, None] = {}  # The ops around which something has changed. A pass may empty it.
-        self.written: set[Op] = set()  # Likewise, the new ops.
-        self.rewired: dict[Op, None] = {}  # Likewise, those that are new or have other operands.
-        self.by_meaning: dict[object, Op] = {}  # What the merging of equal ops has seen so far.
-        self.forgotten: set[Value] = set()  # Those that a pass has given another meaning.
-        self.together: dict[Op, Sequence[Op]] = {}  # Ops that are to be listed side by side.
+        self.journal: list[tuple[Op, Change]] = []  # It only grows. A pass that runs again reads on from where it was.
         self.dead_ends: dict[Op, None] = {}  # Unused ops that still count as users of their operands.
         self.edits = 0
         self._named: defaultdict[str, dict[Op, None]] = defaultdict(dict)
@@ -127,22 +112,16 @@ class Graph(Builder):
         return [root for root in self._roots[block] if root in self]
 
     def has_effect(self, op: Op) -> bool:
-        """Whether it must stay even if nothing uses its results."""
-        if op.name not in _MAY_HAVE_EFFECT:
-            return False
-        if op.name in WITH_BODY:
-            roots = (root for region in op.regions for root in self.roots(region))
-            return any(root.name != "return" and self.has_effect(root) for root in roots)
-        if op.name == "sdy.sharding_constraint":
-            return bool(op.result.sharding and op.result.sharding.unreduced)
-        return op.name in _KEPT or bool(op.attrs.get("has_side_effect"))
+        return has_effect(op, self.roots)
 
-    def ops(self, block: Block) -> list[Op]:
-        """The block's ops, each after its operands, first operand first. XLA: `MakeInstructionPostOrder`."""
+    def ops(self, block: Block, together: Mapping[Op, Sequence[Op]] = {}) -> list[Op]:
+        """The block's ops, each after its operands, first operand first. XLA: `MakeInstructionPostOrder`.
+
+        An op in `together` is listed side by side with the others of its group, which have one operand each.
+        """
         found: list[Op] = []
         seen: set[Op | None] = {None}
         stack: list[Any] = []
-        together = self.together
         for root in self.roots(block):
             if root in seen:
                 continue
@@ -191,8 +170,7 @@ class Graph(Builder):
         else:
             self._fresh.append(Op(name, operands, types, attributes, regions, like.loc, like.origin))
         self._enter(op := self._fresh[-1], self._block, like.position)
-        self.written.add(op)
-        self.touched[op] = self.rewired[op] = None
+        self.journal.append((op, Change.WRITTEN))
         return op
 
     def scalar(self, number: Any, dtype: str = "i32") -> Value:
@@ -273,9 +251,7 @@ class Graph(Builder):
             value.uses.append(op)
         for value in before:
             value.uses.remove(op)
-        self.edits += 1
-        self.rewired[op] = None
-        self._touch(op)
+        self._rewired(op)
         self.prune([value.op for value in before])
 
     def rename(self, op: Op, name: str) -> None:
@@ -300,7 +276,7 @@ class Graph(Builder):
                 if value.uses:
                     break
             else:
-                if not (op.name in _MAY_HAVE_EFFECT and self.has_effect(op)) and op not in self.dead_ends:
+                if op.name != "return" and op not in self.dead_ends and not has_effect(op, self.roots):
                     pending += self.remove(op)
 
     def remove(self, op: Op) -> list[Op | None]:
@@ -320,8 +296,8 @@ class Graph(Builder):
             uses.remove(op)
             if not uses:
                 suspects.append(value.op)
-            elif len(uses) == 1 and uses[0] is not op:  # Many rules ask that a value have one user.
-                self._touch(uses[0])
+            elif len(uses) == 1 and uses[0] is not op:
+                self.journal.append((uses[0], Change.ONLY_USER))
         return suspects
 
     def inline(self, region: Block, args: Sequence[Value], block: Block) -> list[Value]:
@@ -334,7 +310,8 @@ class Graph(Builder):
             self.remove(capture)
         for op in ops:
             if op in self:
-                op.block, self.touched[op], self.rewired[op] = block, None, None
+                op.block = block
+                self.journal.append((op, Change.WRITTEN))
         self._roots[block] += [root for root in self._roots[region] if root is not end]
         del self.owner[region]
         self._fresh += self.remove(end)  # type: ignore[arg-type]
@@ -365,13 +342,12 @@ class Graph(Builder):
                     self.open(region, op)
         self.end[block], block.returns = end, end.operands
         self._roots[block] = self._roots_of(block, end)
-        self.touched.update(everything := dict.fromkeys(block.ops))
-        self.rewired.update(everything)
+        self.journal += zip(block.ops, itertools.repeat(Change.WRITTEN))
         return end
 
-    def close(self) -> None:
-        """Makes the body an ordinary block again. Dead ends go, but have had their say in the order."""
-        orders = {block: self.ops(block) for block in self.blocks()}
+    def close(self, together: Mapping[Op, Sequence[Op]] = {}) -> None:
+        """Makes the body an ordinary block again. As in XLA, the ops are ordered before the dead ends are removed."""
+        orders = {block: self.ops(block, together) for block in self.blocks()}
         self.remove_dead_ends()
         for block, ops in orders.items():
             if self.end[block] in self:
@@ -389,12 +365,10 @@ class Graph(Builder):
         block.returns = self.end[block].operands
 
     def latest(self, value: Value) -> Value:
-        """What has taken the place of a value. If nothing equals it any more, a value that is in no block."""
-        while value not in self.forgotten:
-            if value not in self.replaced:
-                return value
+        """What has taken the place of a value."""
+        while value in self.replaced:
             value = self.replaced[value]
-        return Value(value.type)
+        return value
 
     def _roots_of(self, block: Block, end: Op) -> list[Op]:
         """Where a walk over the block starts."""
@@ -402,7 +376,7 @@ class Graph(Builder):
         others = [
             op
             for op in block.ops
-            if op.name in _MAY_HAVE_EFFECT or not (op.results and op.results[0].uses)
+            if op.name in MAY_HAVE_EFFECT or not (op.results and op.results[0].uses)
             if self.has_effect(op) or not any(value.uses for value in op.results)
         ]
         early = [op for op in others if op.position < last and not any(value.uses for value in op.results)]
@@ -435,20 +409,10 @@ class Graph(Builder):
                 operands[operands.index(old)] = new
                 before.remove(user)
                 after.append(user)
-            self.rewired[user] = None
-            self._touch(user)
-            self.edits += 1
+            self._rewired(user)
 
-    def _touch(self, op: Op) -> None:
-        """A rule looks at an op's operands and at theirs, and one step further behind a broadcast or a comparison."""
+    def _rewired(self, op: Op) -> None:
         if op.name == "return":
             self.block_of(op).returns = op.operands
-        touched = self.touched
-        touched[op] = None
-        for value in op.results:
-            for user in value.uses:
-                touched[user] = None
-        if op.name in ("broadcast_in_dim", "compare"):
-            for user in op.results[0].uses:
-                for value in user.results:
-                    touched.update(dict.fromkeys(value.uses))
+        self.journal.append((op, Change.REWIRED))
+        self.edits += 1

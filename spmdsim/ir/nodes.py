@@ -11,9 +11,9 @@ A module is immutable once the stage that built it has returned it. A stage edit
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple, NoReturn, Protocol, Self
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 from spmdsim.errors import UnsupportedError
 from spmdsim.ir.attrs import NO_ATTRS, Attrs
@@ -232,6 +232,10 @@ class Module(Uncopied):
     def mesh(self) -> Mesh | None:
         """The first mesh that spans all partitions: the one by whose axes collectives are named."""
         return next((mesh for mesh in self.meshes if mesh.shape and mesh.size == self.partitions), None)
+
+    def with_main(self, **changes: Any) -> Module:
+        """This module with some fields of its entry function changed, such as `body`."""
+        return replace(self, functions=self.functions | {self.entry: replace(self.main, **changes)})
 
     def walk(self) -> Iterator[Op]:
         return chain.from_iterable(function.body.walk() for function in self.functions.values())

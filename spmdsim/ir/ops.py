@@ -6,7 +6,6 @@ A set that records a choice of XLA's, such as the ops that it has a rule for, st
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -62,7 +61,7 @@ TOP_K_KERNEL = "spmdsim.top_k_kernel"
 CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 """The target of the custom call that stands for a function under JAX's `custom_partitioning`."""
 
-EFFECTS = frozenset({"infeed", "outfeed", "recv", "send"})
+EFFECTS = frozenset({"infeed", "outfeed", "recv", "send", "sdy.sharding_group"})
 """The ops that do more than compute their results, without an attribute that says so."""
 
 
@@ -120,18 +119,6 @@ def mapped(keys: Sequence[Any], table: Any) -> tuple[Any, ...]:
     if count == 3:
         return table[keys[0]], table[keys[1]], table[keys[2]]
     return (table[keys[0]],) if count == 1 else tuple([table[keys[i]] for i in range(count)])
-
-
-def use_counts(bodies: Iterable[Block]) -> Counter[Value]:
-    """How often each value is an operand or is returned, in these blocks and in those inside them."""
-    blocks = list(bodies)
-    used: list[Value] = []
-    for block in blocks:
-        used += block.returns
-        for op in block.ops:
-            used += op.operands
-            blocks += op.regions
-    return Counter(used)
 
 
 def combining_op(reducer: Block) -> str | None:

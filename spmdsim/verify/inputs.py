@@ -24,12 +24,13 @@ import numpy as np
 from spmdsim.errors import RunError
 from spmdsim.frontend.program import Program
 from spmdsim.ir import Block, Module, Op, Type, Value
+from spmdsim.ir.dataflow import handed_over
 from spmdsim.ir.ops import MATMULS
 from spmdsim.runtime.elements import Array, kind, wide, widen
 from spmdsim.runtime.interpreter import Compiler, Override
 from spmdsim.runtime.registry import Kernel
 from spmdsim.verify.compare import Judge, Results
-from spmdsim.verify.inlining import Inlined, handed_over
+from spmdsim.verify.inlining import Inlined
 from spmdsim.verify.reference import Reference
 from spmdsim.verify.rounding import terms
 
@@ -154,7 +155,7 @@ class _Uses:
 
     def __init__(self, body: Block) -> None:
         self.of: defaultdict[Value, _Use] = defaultdict(_Use)
-        self._args, self._handed = set(body.args), handed_over(body)
+        self._args, self._handed = set(body.args), handed_over(body.walk())
         self._seen: defaultdict[object, set[Value]] = defaultdict(set)
         self._first_terms: dict[Value, int] = {}
         for op in body.walk():

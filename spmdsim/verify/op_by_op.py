@@ -23,6 +23,7 @@ from typing import Any
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.errors import RunError
 from spmdsim.ir import Block, Op, Value
+from spmdsim.ir.dataflow import handed_over
 from spmdsim.ir.ops import WITH_BODY
 from spmdsim.runtime.elements import Array
 from spmdsim.runtime.grid import Grid, Group, Process
@@ -38,7 +39,7 @@ from spmdsim.verify.bounds import Bounder, Inexact, InexactCut, as_inexact, boun
 from spmdsim.verify.compare import Tolerance
 from spmdsim.verify.counterparts import Counterpart, counterparts, with_loops
 from spmdsim.verify.devices import Devices, Order
-from spmdsim.verify.inlining import Inlined, handed_over
+from spmdsim.verify.inlining import Inlined
 from spmdsim.verify.reference import Reference
 from spmdsim.verify.rounding import distance
 from spmdsim.verify.shards import Holders
@@ -214,7 +215,7 @@ def _uncertain_values(body: Block, checked: Container[Value], launch: Launch) ->
     """Those that may be `Inexact`: the ones that are rounded and not checked, and all that is then made of them."""
     users: defaultdict[Value, list[Value]] = defaultdict(list)
     pending = [arg for arg, array in zip(body.args, launch.ins) if array.unreduced]
-    for value, sources in handed_over(body).items():
+    for value, sources in handed_over(body.walk()).items():
         for source in sources:
             users[source].append(value)
     captured: set[Value] = set()

@@ -18,7 +18,7 @@ from spmdsim.analysis.diff import Decisions
 from spmdsim.frontend.program import Program
 from spmdsim.ir import Block, Module, Op
 from spmdsim.ir.builder import attrs
-from spmdsim.ir.graph import copied
+from spmdsim.ir.copier import Copier
 from spmdsim.ir.literal import Literal
 from spmdsim.plan import Plan
 from spmdsim.xla import hlo
@@ -48,7 +48,6 @@ def _with_constants(module: Module, known: Sequence[int | None]) -> Module:
         for arg, number in zip(body.args, known)
         if number is not None
     }
-    stand_ins = {arg: constants[arg].result if arg in constants else arg for arg in body.args}
-    copy = copied(Block([], body.ops, body.returns), stand_ins)
-    main = replace(module.main, body=Block(body.args, [*constants.values(), *copy.ops], copy.returns))
-    return replace(module, functions={**module.functions, module.entry: main})
+    ops = list(constants.values())
+    returns = Copier().splice(body, [constants[arg].result if arg in constants else arg for arg in body.args], ops)
+    return module.with_main(body=Block(body.args, ops, returns))

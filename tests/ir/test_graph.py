@@ -3,8 +3,9 @@
 import numpy as np
 
 import spmdsim
+from spmdsim.ir.copier import Copier
 from spmdsim.ir.evaluate import Scalars
-from spmdsim.ir.graph import Graph, copied, made_by
+from spmdsim.ir.graph import Graph, made_by
 from spmdsim.ir.read import parse
 from spmdsim.ir.write import to_text
 
@@ -42,7 +43,7 @@ def test_a_replacement_reaches_into_loops_and_takes_dead_ops_with_it_but_no_patt
 def test_editing_a_copy_leaves_the_original():
     module = parse(LOOP)
     before = to_text(module)
-    cancel_negations(copied(module.main.body, {}))
+    cancel_negations(Copier().block(module.main.body))
     assert to_text(module) == before
 
 

@@ -19,7 +19,6 @@ from spmdsim.ir import Block, Op
 from spmdsim.ir.graph import Graph
 from spmdsim.ir.ops import LAUNCH, group_mode, written_groups
 
-_KINDS = frozenset({"all_gather", "all_reduce", "reduce_scatter", "collective_permute"})
 _MOST_MEMBERS = 256
 
 
@@ -36,15 +35,13 @@ def _combiner(kind: str, xla: str) -> GraphPass:
         for block, ops in small.items():
             if len(ops) < 2:
                 continue
-            if (key := (Dependencies, block, graph.edits)) not in compilation.memo:
-                compilation.memo[key] = Dependencies(graph, block, _KINDS)
-            ordered, needs = compilation.memo[key].among(ops)
+            ordered, needs = compilation.state(Dependencies, graph, block).among(ops, compilation.batches)
             for batch in _batches(ordered, needs, limit, flags):
-                launch = {LAUNCH: len(graph.together)}
+                launch = {LAUNCH: len(compilation.batches)}
                 numbered = {attrs: attrs.replace(**launch) for attrs in {op.attrs for op in batch}}
                 for op in batch:
                     op.attrs, op.why = numbered[op.attrs], reason_after(op, name)
-                    graph.together[op] = batch
+                    compilation.batches[op] = batch
 
     return GraphPass(name, xla, run)
 

@@ -30,18 +30,19 @@ _LARGEST_STACK = 10240
 def hoist_all_reduces(graph: Graph, compilation: Compilation) -> None:
     """Inner loops come first, so that an all-reduce can leave several."""
     kinds = ["all_reduce"]
-    kinds += ["reduce_scatter"] * compilation.options.flags.xla_gpu_enable_while_loop_reduce_scatter_code_motion
+    if compilation.options.flags.xla_gpu_enable_while_loop_reduce_scatter_code_motion:
+        kinds.append("reduce_scatter")
     for loop in reversed(graph.named("while")):
         for op in graph.named(*kinds):
             if op.block is loop.regions[1] and is_plain(op) and reduction_of(op):
-                _Hoist(graph, loop, op).run()
+                _Hoist(graph, loop, op, compilation.redefined).run()
 
 
 class _Hoist:
     """One try at taking `collective` out of `loop`."""
 
-    def __init__(self, graph: Graph, loop: Op, collective: Op) -> None:
-        self.g, self.loop, self.collective = graph, loop, collective
+    def __init__(self, graph: Graph, loop: Op, collective: Op, redefined: set[Value]) -> None:
+        self.g, self.loop, self.collective, self.redefined = graph, loop, collective, redefined
         self.body: Block = loop.regions[1]
         self.groups, self.scalars = collective.attrs.replica_groups, Scalars(graph.partitions)
 
@@ -182,7 +183,7 @@ class _Hoist:
         g, collective = self.g, self.collective
         for carry in dict.fromkeys(carries):
             self.finish(carry, adds, self.reduced)
-        _forget_what_follows(g, collective.result)
+        _add_what_follows(g, collective.result, self.redefined)
         g.reroute(collective.result, collective.operands[0], g.users(collective.result))
 
     def reduced(self, partial: Value) -> Value:
@@ -197,7 +198,7 @@ class _Hoist:
         partial = g.new_value(g.returns(self.body)[carry].type, loop)
         loop.results = (*loop.results[:carry], partial, *loop.results[carry + 1 :])
         for region in loop.regions:
-            g.forgotten.add(region.args[carry])
+            self.redefined.add(region.args[carry])
         total = g.binary("add", start, complete(partial)) if adds else complete(partial)
         zero = g.full(partial.type, 0) if adds else start
         g.replace_uses(result, total)
@@ -233,9 +234,9 @@ def _sources(value: Value, is_settled: Callable[[Value], bool]) -> Iterator[Valu
         found.update(dict.fromkeys(operands))
 
 
-def _forget_what_follows(g: Graph, value: Value) -> None:
+def _add_what_follows(g: Graph, value: Value, redefined: set[Value]) -> None:
     """All that the block computes from the value holds partial sums now."""
     pending = [value]
     for each in pending:
-        g.forgotten.add(each)
-        pending += [x for user in g.users(each) for x in user.results if x not in g.forgotten]
+        redefined.add(each)
+        pending += [x for user in g.users(each) for x in user.results if x not in redefined]

@@ -15,7 +15,6 @@ XLA: PartitionedHlo::PartitioningState and SPMDCollectiveOpsCreator.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +29,7 @@ from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.ir import NOWHERE, Attrs, Block, Channel, Literal, Module, Op, Type, Value, tensor
 from spmdsim.ir.builder import Builder, Draft, Index, combiner, replaced
+from spmdsim.ir.dataflow import Users, users
 from spmdsim.ir.ops import unused_channel_id
 from spmdsim.records.source import Caveat
 from spmdsim.sharding.devices import DeviceArray, Digit, memoised
@@ -72,16 +72,8 @@ class Job:
         return Channel(unused_channel_id(self.module.walk()))
 
     @cached_property
-    def users(self) -> defaultdict[Value, list[Op | None]]:
-        """The ops that use each value of the annotated program, each once. None stands for a block's return."""
-        found: defaultdict[Value, list[Op | None]] = defaultdict(list)
-        blocks = [self.module.main.body]
-        for block in blocks:
-            for user, operands in (*((op, op.operands) for op in block.ops), (None, block.returns)):
-                blocks += user.regions if user else ()
-                for value in dict.fromkeys(operands):
-                    found[value].append(user)
-        return found
+    def users(self) -> Users:
+        return users(self.module.main.body)
 
 
 class Hooks:

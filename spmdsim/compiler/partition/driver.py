@@ -7,8 +7,8 @@ becomes, on each of four devices,
     %0 = dot_general %a, %b          f32[16,8] x f32[8,8]
     %1 = all_reduce %0
 
-`walk` visits the ops, `rules` holds the table that `families` fills, `reshard` moves data between tilings, and
-`cleanup` removes what abandoned attempts left behind. `quirks` has XLA's oddities. XLA: SpmdPartitioner::Run.
+`walk` visits the ops, `rules` holds the table that `families` fills, and `reshard` moves data between tilings.
+`quirks` has XLA's oddities. XLA: SpmdPartitioner::Run.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from dataclasses import dataclass, replace
 
 import spmdsim.compiler.partition.families  # noqa: F401
 from spmdsim.compiler.options import Options
-from spmdsim.compiler.partition.cleanup import clean_up
 from spmdsim.compiler.partition.context import Context, Job
 from spmdsim.compiler.partition.quirks.missed_trades import hooks_for
 from spmdsim.compiler.partition.reasons import ReasonTracker
@@ -26,8 +25,9 @@ from spmdsim.compiler.partition.reshard.gather import replicate
 from spmdsim.compiler.partition.reshard.ladder import climb
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.partition.walk import partition_region
-from spmdsim.ir import Function, Module, Value
+from spmdsim.ir import Module, Value
 from spmdsim.ir.builder import Draft
+from spmdsim.ir.dataflow import remove_dead_code
 from spmdsim.records.source import Caveat
 from spmdsim.sharding.devices import DeviceArray
 from spmdsim.sharding.placement import tiling_of
@@ -81,9 +81,8 @@ def partition(annotated: Module, options: Options) -> Partitioned:
     if annotated.per_device:
         return Partitioned(annotated, ins, outs, {}, ())
     body = partition_region(ctx, main.body, ins, outs, closed=True)
-    clean_up(body)
-    function = Function(main.name, body, (), main.arg_names, main.arg_attrs, main.result_attrs, main.attrs, main.loc)
-    module = replace(annotated, functions=annotated.functions | {annotated.entry: function}, per_device=True)
+    remove_dead_code(body)  # That of strategies that gave up halfway, and of reshards that later ones cut short.
+    module = replace(annotated.with_main(body=body, result_shardings=()), per_device=True)
     return Partitioned(module, ins, outs, ctx.job.shards, tuple(dict.fromkeys(ctx.job.caveats)))
 
 

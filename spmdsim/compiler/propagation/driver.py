@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from spmdsim.compiler.propagation import constraints, network, partial_sums, reshards, unreduced
 from spmdsim.compiler.propagation.build import build
 from spmdsim.compiler.propagation.causes import Causes
-from spmdsim.compiler.propagation.export import Exporter, remove_dead_code
+from spmdsim.compiler.propagation.export import Exporter
 from spmdsim.compiler.propagation.meshes import Meshes
 from spmdsim.compiler.propagation.network import Network
 from spmdsim.compiler.propagation.solve import solve
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.errors import InputError
 from spmdsim.ir import Block, Function, Module, Op
+from spmdsim.ir.dataflow import remove_dead_code
 from spmdsim.records.source import Caveat
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.sharding import Sharding

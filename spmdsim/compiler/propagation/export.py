@@ -14,10 +14,9 @@ from typing import Any
 
 from spmdsim.compiler.propagation import manual
 from spmdsim.compiler.propagation.network import CONSTRAINT, Body, Edge, Network, Node, RegionNode
-from spmdsim.compiler.simplify.to_hlo.simplifier import has_side_effect
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.nodes import computed
-from spmdsim.ir.ops import inputs, mapped
+from spmdsim.ir.ops import mapped
 from spmdsim.sharding.axes import dividing
 from spmdsim.sharding.sharding import Dim, Sharding
 
@@ -121,14 +120,3 @@ class Exporter:
             outer = [closed(manual.outside(s or d, d, node.manual)) for s, d in zip(inner, node.declared)]
             names = tuple(dict.fromkeys(axis.name for axis in node.manual))
             made.attrs = made.attrs.replace(in_shardings=tuple(outer), manual_axes=names)
-
-
-def remove_dead_code(block: Block) -> None:
-    """Drops the ops that nothing needs any more, such as those that only a sharding group had a use for."""
-    live, kept = set(block.returns), []
-    for op in reversed(block.ops):
-        has_effect = not op.results or any(has_side_effect(inner) for inner in Block((), [op]).walk())
-        if has_effect or not live.isdisjoint(op.results):
-            kept.append(op)
-            live.update(inputs(op))
-    block.ops = kept[::-1]

@@ -19,7 +19,8 @@ from typing import NamedTuple
 from spmdsim._util import limits
 from spmdsim.compiler.passes import Compilation, module_pass
 from spmdsim.errors import InputError, LimitError, UnsupportedError
-from spmdsim.ir import Attrs, Block, Function, Module, Op, Value
+from spmdsim.ir import NO_ATTRS, Attrs, Block, Function, Module, Op, Value
+from spmdsim.ir.copier import Copier
 from spmdsim.ir.syntax import split_hlo_sharding
 from spmdsim.records.source import Caveat
 from spmdsim.sharding.axes import Axes, merged
@@ -56,7 +57,7 @@ def modernised(module: Module) -> Module:
     attrs += [op.attrs for op in module.walk()]
     texts = dict.fromkeys(text for a in attrs for text in _texts(a))
     reader = _Reader([grid for text in texts if (grid := _grid(text))], module.partitions)
-    functions = {name: reader.function(function) for name, function in module.functions.items()}
+    functions = {name: _Moderniser(reader).function(function) for name, function in module.functions.items()}
     meshes = tuple(dict.fromkeys([*module.meshes, *reader.meshes]))
     return dataclasses.replace(module, functions=functions, meshes=meshes, partitions=reader.mesh.size)
 
@@ -102,7 +103,7 @@ def _grid(text: str) -> _Grid | None:
     digits = DeviceArray.of(ids).digits if ids else tuple((shape[d], math.prod(shape[d + 1 :])) for d in order)
     dims = _deal(digits, counts) if digits else None
     kinds = re.search(r"last_tile_dims=\{([^}]*)\}", text)
-    names = re.findall(r"\w+", kinds[1]) if kinds else ["replicated"] * ("last_tile_dim_replicate" in text)
+    names = re.findall(r"\w+", kinds[1]) if kinds else ["replicated"] if "last_tile_dim_replicate" in text else []
     if dims:
         return _Grid(dims, names, size, None)
     ids = ids or DeviceArray.counted((size,), digits or ()).to_numpy().tolist()
@@ -120,7 +121,8 @@ def _deal(digits: Sequence[Digit], counts: Sequence[int]) -> list[list[Digit]] |
             if max(size, count) % part:
                 return None
             dims[-1].append((part, stride * size // part))
-            pending[:0] = [(size // part, stride)] * (size > part)
+            if size > part:
+                pending.insert(0, (size // part, stride))
             count //= part
     return dims
 
@@ -146,7 +148,6 @@ class _Reader:
             if grid.order is None and (finer := _mesh_for([*fitting, grid], size)):
                 self.mesh, fitting = finer, [*fitting, grid]
         self.fitting, self.meshes = fitting, [self.mesh]
-        self.values: dict[Value, Value] = {}
 
     def read(self, text: str | None, value: Value) -> tuple[Sharding | None, Axes]:
         """The sharding, and the axes that it marks as manual."""
@@ -157,7 +158,8 @@ class _Reader:
             return Sharding(self.meshes[-1], ()), ()
         grid = _grid(text)
         if grid is None:
-            return Sharding(self.mesh, (Dim(),) * value.type.rank), tuple(self.mesh.axes.values()) * ("manual" in text)
+            manual = tuple(self.mesh.axes.values()) if "manual" in text else ()
+            return Sharding(self.mesh, (Dim(),) * value.type.rank), manual
         if len(grid.dims) - len(grid.kinds) != value.type.rank:
             raise InputError(f"The sharding {text[:80]} does not fit {value!r}. Give one count for each dimension.")
         mesh = self.mesh if grid in self.fitting else _mesh_for([grid], grid.size) or self.mesh
@@ -176,8 +178,23 @@ class _Reader:
         opened = _ints(unspecified and unspecified[1])
         return sharding.with_dims(tuple(Dim(dim.axes, d not in opened) for d, dim in enumerate(sharding.dims)))
 
+
+class _Moderniser(Copier):
+    """Copies one function. `exits` has the custom calls by which values leave a manual region."""
+
+    def __init__(self, reader: _Reader) -> None:
+        super().__init__()
+        self.reader, self.annotation = reader, reader.annotation
+        self.exits: dict[Value | None, Op] = {}
+
     def function(self, function: Function) -> Function:
-        body = self.block(function.body)
+        self.exits = {
+            _unwrapped(op.operands[0]): op for op in function.body.walk() if _target(op) == "SPMDShardToFullShape"
+        }
+        try:
+            body = self.block(function.body)
+        except KeyError as stray:  # A value of a manual region that is used in some other way.
+            raise _unknown_manual_region(stray.args[0].op) from None
         for arg, attrs in zip(body.args, function.arg_attrs):
             arg.sharding = self.annotation(attrs, arg)
         given = zip(function.result_attrs, function.body.returns, function.result_shardings)
@@ -187,68 +204,48 @@ class _Reader:
             function, body=body, result_shardings=results, arg_attrs=arg_attrs, result_attrs=result_attrs
         )
 
-    def block(self, source: Block) -> Block:
-        block = Block([Value(arg.type, None, arg.sharding) for arg in source.args])
-        self.values.update(zip(source.args, block.args))
-        exits = {_unwrapped(op.operands[0]): op for op in source.ops if _target(op) == "SPMDShardToFullShape"}
-        for op in source.ops:
-            marks_exit = _target(op) == "Sharding" and op.operands[0] in exits
-            if marks_exit or _target(op) in ("SPMDFullToShardShape", "SPMDShardToFullShape"):
-                continue
-            is_body = any(v in exits for v in op.results) or any(
-                _target(v.op) == "SPMDFullToShardShape" for v in op.operands
-            )
-            block.ops += [self.shard_map(op, exits)] if is_body else self.plain(op)
-        block.returns = [self.value(value) for value in source.returns]
-        return block
-
-    def value(self, source: Value) -> Value:
-        if source not in self.values:
-            raise _unknown_manual_region(source.op)
-        return self.values[source]
-
-    def plain(self, op: Op) -> list[Op]:
-        operands = [self.value(value) for value in op.operands]
-        shardings = [self.annotation(op.attrs, value, i) for i, value in enumerate(op.results)]
-        if _target(op) != "Sharding":
-            made = Op(
-                op.name,
-                operands,
-                [v.type for v in op.results],
-                _plain(op.attrs),
-                list(map(self.block, op.regions)),
-                op.loc,
-            )
-        elif shardings[0]:
-            made = Op("sdy.sharding_constraint", operands, [op.result.type], loc=op.loc)
+    def op(self, op: Op, into: list[Op]) -> None:
+        is_constraint = _target(op) == "Sharding"
+        if (is_constraint and op.operands[0] in self.exits) or _target(op) in (
+            "SPMDFullToShardShape",
+            "SPMDShardToFullShape",
+        ):
+            return
+        if any(v in self.exits for v in op.results) or any(
+            _target(v.op) == "SPMDFullToShardShape" for v in op.operands
+        ):
+            into.append(self.shard_map(op))
+        elif is_constraint and self.annotation(op.attrs, op.result) is None:
+            self.copies[op.result] = self.copies[op.operands[0]]
         else:
-            self.values[op.result] = operands[0]
-            return []
-        made.origin = op
-        for source, value, sharding in zip(op.results, made.results, shardings):
-            self.values[source], value.sharding = value, sharding
-        return [made]
+            copy = self.append(op, into)
+            copy.origin = op
+            copy.name, copy.attrs = (
+                ("sdy.sharding_constraint", NO_ATTRS) if is_constraint else (op.name, _plain(op.attrs))
+            )
+            for i, value in enumerate(copy.results):
+                value.sharding = self.annotation(op.attrs, value, i)
 
-    def shard_map(self, call: Op, exits: dict[Value | None, Op]) -> Op:
+    def shard_map(self, call: Op) -> Op:
         """JAX wrote a call, with a custom call to change the shape of each operand and of each result."""
         entries = [value.op for value in call.operands if value.op and _target(value.op) == "SPMDFullToShardShape"]
-        leaving = [exits[value] for value in call.results if value in exits]
+        leaving = [self.exits[value] for value in call.results if value in self.exits]
         if call.name != "func.call" or len(entries) != len(call.operands):
             raise _unknown_manual_region(call)
         marked = entries[0] if entries else leaving[0].operands[0].op or call
-        _, manual = self.read(marked.attrs.get(KEY, "{manual}"), marked.result)
+        _, manual = self.reader.read(marked.attrs.get(KEY, "{manual}"), marked.result)
         args = [Value(value.type) for value in call.operands]
         inner = Op(call.name, args, [value.type for value in call.results], _plain(call.attrs), (), call.loc)
-        body = Block(args, [inner], [new for new, old in zip(inner.results, call.results) if old in exits])
-        operands = [self.value(entry.operands[0]) for entry in entries]
-        replicated = [Sharding(self.mesh, (Dim(),) * value.type.rank) for value in operands]
+        body = Block(args, [inner], [new for new, old in zip(inner.results, call.results) if old in self.exits])
+        operands = [self.copies[entry.operands[0]] for entry in entries]
+        replicated = [Sharding(self.reader.mesh, (Dim(),) * value.type.rank) for value in operands]
         declared = tuple(value.sharding or default for value, default in zip(operands, replicated))
         operands = [v.op.operands[0] if v.op and v.op.name == "sdy.sharding_constraint" else v for v in operands]
         attrs = Attrs(in_shardings=declared, manual_axes=tuple(axis.name for axis in manual))
         made = Op("sdy.manual_computation", operands, [op.result.type for op in leaving], attrs, [body], call.loc)
         made.origin = inner.origin = call
         for op, value in zip(leaving, made.results):
-            self.values[op.result], value.sharding = value, self.annotation(op.attrs, op.result)
+            self.copies[op.result], value.sharding = value, self.annotation(op.attrs, op.result)
         return made
 
 

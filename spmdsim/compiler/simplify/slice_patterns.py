@@ -13,16 +13,15 @@ XLA: SpmdPartitioner::PreprocessHlos, FindRotateRightPattern and FindPadWithWrap
 
 from __future__ import annotations
 
-import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from spmdsim.compiler.passes import Compilation, module_pass
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Literal, Op, Type, Value, tensor
 from spmdsim.ir.builder import replaced
+from spmdsim.ir.dataflow import Users, needed, users
 from spmdsim.ir.nodes import Module, StandIn
-from spmdsim.ir.ops import ALL_ELEMENTWISE, ROTATE, WITH_BODY, inputs, manual_mesh
+from spmdsim.ir.ops import ALL_ELEMENTWISE, ROTATE, WITH_BODY, manual_mesh
 from spmdsim.sharding.placement import manual_groups, tiling_of
 from spmdsim.sharding.sharding import Sharding
 from spmdsim.sharding.tiling import Tiling
@@ -34,8 +33,7 @@ _ELEMENTWISE = ALL_ELEMENTWISE | {_COPY}
 
 @module_pass("merge patterns of slices", xla="SpmdPartitioner::PreprocessHlos")
 def merge_slice_patterns(module: Module, compilation: Compilation) -> Module:
-    main = dataclasses.replace(module.main, body=_block(module, module.main.body, (), module.partitions))
-    return dataclasses.replace(module, functions=module.functions | {module.entry: main})
+    return module.with_main(body=_block(module, module.main.body, (), module.partitions))
 
 
 def _block(module: Module, block: Block, manual: tuple[str, ...], size: int) -> Block:
@@ -57,35 +55,27 @@ def _block(module: Module, block: Block, manual: tuple[str, ...], size: int) -> 
 
 def _merged(block: Block, tiling_of: Callable[[Value], Tiling]) -> Sequence[Op]:
     """The ops to partition in place of the block's own. Those of nested blocks are not looked at."""
-    graph = _Graph(block, tiling_of)
+    found = _Matches(block, tiling_of)
     for op in block.ops:
         for pattern in _PATTERNS.get(op.name, ()):
-            if stand_ins := pattern(graph, op):
-                graph.replace(op, stand_ins)
+            if stand_ins := pattern(found, op):
+                stand_ins[-1].results, found.stand_ins[op] = op.results, stand_ins
                 break
-    if not graph.replaced:
+    if not found.stand_ins:
         return block.ops
-    return [new for op in block.ops for new in graph.replaced.get(op, (op,)) if new not in graph.dead]
+    return needed([new for op in block.ops for new in found.stand_ins.get(op, (op,))], set(block.returns))
 
 
-class _Graph:
-    """Who makes and who uses each value of a block, as it is rewritten."""
+class _Matches:
+    """The `stand_ins` for each op of a block that has matched so far. The last of them makes the op's result."""
 
     def __init__(self, block: Block, tiling_of: Callable[[Value], Tiling]) -> None:
         self.block, self.tiling_of = block, tiling_of
-        self.replaced: dict[Op, list[Op]] = {}
-        self.dead: set[Op] = set()
+        self.stand_ins: dict[Op, list[Op]] = {}
 
     @cached_property
-    def users(self) -> defaultdict[Value, set[Op | None]]:
-        """An op uses what its regions capture, and None stands for the block's terminator."""
-        users: defaultdict[Value, set[Op | None]] = defaultdict(set)
-        for op in self.block.ops:
-            for value in inputs(op) if op.regions else op.operands:
-                users[value].add(op)
-        for value in self.block.returns:
-            users[value].add(None)
-        return users
+    def users(self) -> Users:
+        return users(self.block)
 
     @cached_property
     def own_ops(self) -> set[Op]:
@@ -94,12 +84,10 @@ class _Graph:
     def maker(self, value: Value) -> Op | None:
         """The op of this block that now makes `value`."""
         op = value.op
-        if op is None or not (op in self.own_ops or isinstance(op, StandIn)):
-            return None
-        return self.replaced[op][-1] if op in self.replaced else op
+        return self.stand_ins.get(op, [op])[-1] if op and op in self.own_ops else None
 
     def used_once(self, value: Value) -> bool:
-        return len(self.users[value]) == 1
+        return len(set(self.users[value])) == 1
 
     def before_copies(self, value: Value) -> Value:
         """`value` as it was before any reshards whose results nothing else uses."""
@@ -109,35 +97,9 @@ class _Graph:
 
     def private(self, value: Value, name: str) -> Op | None:
         """The op called `name` that makes `value`, looking through reshards, if nothing else uses its result."""
-        if not self.replaced and _first_maker(value) != name:  # Settled without listing the block's uses.
-            return None
         value = self.before_copies(value)
         op = self.maker(value)
         return op if op and op.name == name and self.used_once(value) else None
-
-    def replace(self, op: Op, stand_ins: list[Op]) -> None:
-        """The last stand-in takes over the result. Whatever only `op` needed goes with it."""
-        stand_ins[-1].results = op.results
-        self.replaced[op] = stand_ins
-        for new in stand_ins:
-            for value in new.operands:
-                self.users[value].add(new)
-        unused = [op]
-        while unused:
-            gone = unused.pop()
-            self.dead.add(gone)
-            for value in gone.operands:
-                self.users[value].discard(gone)
-                maker = self.maker(value)
-                if maker and not self.users[value] and maker.name in _REMOVABLE:
-                    unused.append(maker)
-
-
-def _first_maker(value: Value) -> str | None:
-    """The name of the op that made a value before any reshards."""
-    while value.op and value.op.name == _COPY:
-        value = value.op.operands[0]
-    return value.op.name if value.op else None
 
 
 class _Writer:
@@ -168,10 +130,10 @@ class _Writer:
         return self.write(ROTATE, (x,), x.type, Attrs(dimension=self.op.attrs.dimension, amount=amount))
 
 
-def _slice_of_pad(graph: _Graph, op: Op) -> list[Op] | None:
+def _slice_of_pad(found: _Matches, op: Op) -> list[Op] | None:
     """One halo exchange instead of two, if some cut dimension is both padded and sliced."""
-    pad, tiling = graph.private(op.operands[0], "pad"), graph.tiling_of(op.result)
-    if pad is None or any(graph.tiling_of(value) is not tiling for value in (pad.result, pad.operands[0])):
+    pad, tiling = found.private(op.operands[0], "pad"), found.tiling_of(op.result)
+    if pad is None or any(found.tiling_of(value) is not tiling for value in (pad.result, pad.operands[0])):
         return None
     lows, highs, shape = pad.attrs.edge_padding_low, pad.attrs.edge_padding_high, pad.result.shape
     if any(pad.attrs.interior_padding) or any(stride != 1 for stride in op.attrs.strides):
@@ -185,15 +147,15 @@ def _slice_of_pad(graph: _Graph, op: Op) -> list[Op] | None:
     return writer.ops
 
 
-def _two_slices_swapped(graph: _Graph, op: Op) -> list[Op] | None:
+def _two_slices_swapped(found: _Matches, op: Op) -> list[Op] | None:
     """The end of an array, then its start, is a rotation."""
-    dim, tiling = op.attrs.dimension, graph.tiling_of(op.result)
+    dim, tiling = op.attrs.dimension, found.tiling_of(op.result)
     if len(op.operands) != 2 or tiling.counts[dim] == 1:
         return None
-    tail, head = (graph.private(value, "slice") for value in op.operands)
+    tail, head = (found.private(value, "slice") for value in op.operands)
     if tail is None or head is None or (x := tail.operands[0]) is not head.operands[0]:
         return None
-    if x.type is not op.result.type or graph.tiling_of(x) is not tiling:
+    if x.type is not op.result.type or found.tiling_of(x) is not tiling:
         return None
     if tail.attrs.start_indices[dim] != head.attrs.limit_indices[dim] or not _dense(dim, tail, head):
         return None
@@ -202,7 +164,7 @@ def _two_slices_swapped(graph: _Graph, op: Op) -> list[Op] | None:
     return writer.ops
 
 
-def _slices_around_array(graph: _Graph, op: Op) -> list[Op] | None:
+def _slices_around_array(found: _Matches, op: Op) -> list[Op] | None:
     """An array between two slices of itself is padded, and each margin is filled from a rotation of the whole.
 
     With `.` for padding, `concatenate(x[3:], x, x[:1])` of `a b c d` is
@@ -212,10 +174,10 @@ def _slices_around_array(graph: _Graph, op: Op) -> list[Op] | None:
         rotated for the right    b c d . . a       gives the last
     """
     dim, type = op.attrs.dimension, op.result.type
-    if len(op.operands) != 3 or graph.tiling_of(op.result).counts[dim] == 1:
+    if len(op.operands) != 3 or found.tiling_of(op.result).counts[dim] == 1:
         return None
-    x = graph.before_copies(op.operands[1])
-    left, right = _margin(graph, op.operands[0], x, dim), _margin(graph, op.operands[2], x, dim)
+    x = found.before_copies(op.operands[1])
+    left, right = _margin(found, op.operands[0], x, dim), _margin(found, op.operands[2], x, dim)
     if left is None or right is None:
         return None
     low, high, extent = op.operands[0].shape[dim], op.operands[2].shape[dim], type.shape[dim]
@@ -238,12 +200,12 @@ def _slices_around_array(graph: _Graph, op: Op) -> list[Op] | None:
     return writer.ops
 
 
-def _margin(graph: _Graph, value: Value, x: Value, dim: int) -> list[Op] | None:
+def _margin(found: _Matches, value: Value, x: Value, dim: int) -> list[Op] | None:
     """The slice of `x` that `value` comes from, then the elementwise ops that it went through, such as a negation."""
-    value, changes = graph.before_copies(value), []
-    if not graph.used_once(value):
+    value, changes = found.before_copies(value), []
+    if not found.used_once(value):
         return None
-    while (op := graph.maker(value)) and op.name in _ELEMENTWISE and graph.used_once(value):
+    while (op := found.maker(value)) and op.name in _ELEMENTWISE and found.used_once(value):
         if len(op.operands) > 1:
             return None
         changes += [op] if op.name != _COPY else []
@@ -258,4 +220,3 @@ def _dense(dim: int, *slices: Op) -> bool:
 
 
 _PATTERNS = {"slice": (_slice_of_pad,), "concatenate": (_two_slices_swapped, _slices_around_array)}
-_REMOVABLE = _ELEMENTWISE | {"slice", "pad"}

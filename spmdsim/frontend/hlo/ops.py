@@ -10,14 +10,14 @@ The module was just read, so it is edited in place.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from spmdsim.errors import UnsupportedError
 from spmdsim.frontend.hlo.text import ELIDED
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Function, Literal, Module, Op, Type, Value
 from spmdsim.ir.attr_text import parse_attr
+from spmdsim.ir.dataflow import blocks_in, users
 from spmdsim.ir.literal import parse_dense
-from spmdsim.ir.ops import ELEMENTWISE, called_computations, callee, use_counts
+from spmdsim.ir.ops import ELEMENTWISE, called_computations, callee
 
 _HLO_ONLY = dict.fromkeys(("xla_shape", "result_layout", "source_layout"))
 
@@ -52,13 +52,6 @@ def target_of(op: Op | None) -> str:
     return op.attrs.call_target_name if op and op.name == "custom_call" else ""
 
 
-def blocks_in(body: Block) -> Iterator[Block]:
-    yield body
-    for op in body.ops:
-        for region in op.regions:
-            yield from blocks_in(region)
-
-
 def replace_uses(body: Block, new: dict[Value, Value]) -> None:
     def latest(value: Value) -> Value:
         while value in new:
@@ -89,17 +82,14 @@ def _elided(type: Type) -> Literal:
 
 
 def _without_tuples(body: Block) -> None:
-    uses, parts = use_counts([body]), dict[Value, list[Op]]()
-    for op in body.walk():
-        if op.name == "get_tuple_element":
-            parts.setdefault(op.operands[0], []).append(op)
+    uses = users(body)
     new: dict[Value, Value] = {}
     for op in body.walk():
         if op.name == "custom_call" and len(op.results) == 1 and op.result.type.text.startswith("tuple<"):
-            whole = op.result
-            if uses[whole] == len(parts.get(whole, ())):
-                op.results = tuple(Value(type, op) for type in whole.type.elements)
-                new |= {part.result: op.results[part.attrs.index] for part in parts.get(whole, ())}
+            parts = [user for user in uses[op.result] if user and user.name == "get_tuple_element"]
+            if parts == uses[op.result]:
+                op.results = tuple(Value(type, op) for type in op.result.type.elements)
+                new |= {part.result: op.results[part.attrs.index] for part in parts}
     for block in blocks_in(body):
         block.ops = [op for op in block.ops if op.name != "get_tuple_element" or op.result not in new]
     replace_uses(body, new)
@@ -107,7 +97,7 @@ def _without_tuples(body: Block) -> None:
 
 def _join_broadcasts(body: Block) -> None:
     """HLO expands a dimension of size 1 by dropping it first. Left apart, those three ops would be folded anew."""
-    uses, gone = use_counts([body]), set[Op]()
+    uses, gone = users(body), set[Op]()
     for last in (op for op in body.walk() if op.name == "broadcast_in_dim"):
         drop = last.operands[0].op
         first = drop.operands[0].op if drop and drop.name == "reshape" else None
@@ -115,7 +105,7 @@ def _join_broadcasts(body: Block) -> None:
             continue
         kept, shape = last.attrs.broadcast_dimensions, last.result.shape
         narrow = tuple(size if d in kept else 1 for d, size in enumerate(shape))
-        is_private = all(uses[op.result] == 1 and op.result.sharding is None for op in (first, drop))
+        is_private = all(len(uses[op.result]) == 1 and op.result.sharding is None for op in (first, drop))
         if (
             is_private
             and first.result.shape == narrow

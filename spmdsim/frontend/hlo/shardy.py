@@ -22,10 +22,11 @@ from jaxlib.mlir import ir
 
 from spmdsim._util import limits
 from spmdsim.frontend.hlo import named
-from spmdsim.frontend.hlo.ops import blocks_in, replace_uses, target_of
+from spmdsim.frontend.hlo.ops import replace_uses, target_of
 from spmdsim.frontend.hlo.text import Header
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Function, Module, Op, Raw, Value
-from spmdsim.ir.graph import copied
+from spmdsim.ir.copier import Copier
+from spmdsim.ir.dataflow import blocks_in
 from spmdsim.ir.ops import callee
 from spmdsim.ir.sdy_attrs import holds_shardings, read_mesh, read_shardings
 from spmdsim.ir.syntax import STRING, integers, split_hlo_sharding, unquote
@@ -193,7 +194,7 @@ class _Restorer:
         outs = self.shardings(leave.attrs, results, "out_shardings") if leave else ()
         if not all((*ins, *outs)):
             raise ValueError(f"the shard_map at {call.loc.source} lacks a spec")
-        call.regions = (copied(self.module.functions[call.attrs.callee].body, {}),)
+        call.regions = (Copier().block(self.module.functions[call.attrs.callee].body),)
         call.name, call.operands = "sdy.manual_computation", operands
         call.attrs = Attrs(in_shardings=tuple(ins), manual_axes=axes)
         call.results = tuple(Value(value.type, call, sharding) for value, sharding in zip(results, outs, strict=True))

@@ -16,6 +16,7 @@ from spmdsim.analysis.op_names import CALLBACK, called
 from spmdsim.analysis.wrappers import is_constraint
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.ir import Block, Op, Type, Value
+from spmdsim.ir.dataflow import Users, users
 from spmdsim.ir.evaluate import Scalars
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import WITH_BODY
@@ -117,19 +118,9 @@ class CheckContext:
         return guessed
 
     @cached_property
-    def users(self) -> dict[Value, list[Op | None]]:
-        """The per-device ops that use each value. None stands for being returned."""
-        users: dict[Value, list[Op | None]] = defaultdict(list)
-        blocks = [self.module.main.body]
-        for block in blocks:
-            for value in block.returns:
-                users[value].append(None)
-            for op in block.ops:
-                for value in op.operands:
-                    users[value].append(op)
-                if op.name in WITH_BODY:
-                    blocks += op.regions
-        return users
+    def users(self) -> Users:
+        """Those of the per-device values."""
+        return users(self.module.main.body)
 
     @cached_property
     def automatic(self) -> list[tuple[Op, int]]:

@@ -18,8 +18,8 @@ from spmdsim.analysis.op_names import CONSTRAINT, constraint_called
 from spmdsim.analysis.wrappers import is_constraint
 from spmdsim.compiler.driver import predict_edited
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.compiler.propagation.export import remove_dead_code
 from spmdsim.ir import Block, Module, Op, Value
+from spmdsim.ir.dataflow import remove_dead_code
 from spmdsim.ir.ops import MATMULS, WITH_BODY
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.sharding import Sharding
@@ -61,6 +61,8 @@ def predict_with(edit: Edit, prediction: Prediction) -> Prediction:
     results = [editor.sharding(edit.results.get(i)) or old for i, old in enumerate(problem.results)]
     main = problem.module.main
     main = dataclasses.replace(main, body=editor.block(main.body), result_shardings=results)
+    if edit.narrowed:
+        remove_dead_code(main.body)
     for arg, sharding in zip(main.body.args, args):
         arg.sharding = sharding
     functions = problem.module.functions | {problem.module.entry: main}
@@ -122,8 +124,6 @@ class _Editor:
             self.op(op, copy.ops)
         copy.returns = [self.copies[value] for value in block.returns]
         copy.closure = [self.copies[value] for value in block.closure if value in self.copies]
-        if self.narrowed:
-            remove_dead_code(copy)
         return copy
 
     def op(self, op: Op, ops: list[Op]) -> None:

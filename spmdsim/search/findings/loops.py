@@ -9,10 +9,10 @@ from typing import NamedTuple
 from spmdsim.analysis.explain.reshards import Reshard, reshards
 from spmdsim.analysis.names import axes_of, folded
 from spmdsim.compiler.driver import optimized
-from spmdsim.compiler.partition.cleanup import has_effect
 from spmdsim.cost.fusion import stored_bytes
 from spmdsim.cost.memory import memory
 from spmdsim.ir import Block, Op, Value
+from spmdsim.ir.dataflow import edges, has_effect
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import POINTWISE, WITH_BODY, combining_op
 from spmdsim.records.collective import Collective
@@ -93,10 +93,15 @@ def _varying(loop: Op) -> set[Value]:
     changed = [index for index, arg in enumerate(body.args) if body.returns[index] is not arg]
     varying = {region.args[index] for region in loop.regions for index in changed}
 
+    def hand_on(op: Op, everything: bool = False) -> None:
+        for sources, targets in edges(op):
+            if everything or not varying.isdisjoint(sources):
+                varying.update(targets)
+
     def spread(block: Block) -> None:
         for op in block.ops:
             if op.name == "optimization_barrier":
-                varying.update(new for old, new in zip(op.operands, op.results) if old in varying)
+                hand_on(op)
             elif op.name == "while":
                 through_loop(op)
             elif op.name in WITH_BODY:
@@ -111,9 +116,7 @@ def _varying(loop: Op) -> set[Value]:
         (condition, step), known = inner.regions, -1
         while known < len(varying):
             known = len(varying)
-            for first, last, *carries in zip(inner.operands, step.returns, condition.args, step.args, inner.results):
-                if first in varying or last in varying or condition.returns[0] in varying:
-                    varying.update(carries)
+            hand_on(inner, everything=condition.returns[0] in varying)
             spread(condition)
             spread(step)
 

@@ -22,9 +22,10 @@ from spmdsim.compiler.propagation.reshards import agreed
 from spmdsim.compiler.propagation.rules import rule_of
 from spmdsim.compiler.simplify.to_hlo import convert_to_hlo
 from spmdsim.errors import Error, InputError
-from spmdsim.ir import Block, Op, Value
+from spmdsim.ir import Op
+from spmdsim.ir.copier import Copier
 from spmdsim.ir.nodes import Partitioner, PerDevice
-from spmdsim.ir.ops import has_plain_regions, mapped, partitioner_of
+from spmdsim.ir.ops import partitioner_of
 from spmdsim.records.reason import WRITTEN_BY_USER, Reason
 from spmdsim.sharding.axes import Axes
 from spmdsim.sharding.mesh import Mesh
@@ -47,10 +48,11 @@ def custom_partitioning(ctx: Context, op: Op, args: list[Sharded]) -> list[Shard
     with ctx.strategy("as its partition function asks"):
         args = [reshard_unnamed(ctx, arg, tiling) for arg, tiling in zip(args, answer.operands)]
     body = convert_to_hlo.run(answer.module, Compilation(ctx.job.options)).main.body
-    written = _written_for(op, body, {}, [arg.value for arg in args])
-    results = [Sharded(*each) for each in zip(written.returns, (r.shape for r in op.results), answer.results)]
-    merge_repeated_collectives(written.ops, results)
-    ctx.draft.ops += written.ops
+    ops: list[Op] = []
+    returned = _WrittenFor(op).splice(body, [arg.value for arg in args], ops)
+    results = [Sharded(*each) for each in zip(returned, (r.shape for r in op.results), answer.results)]
+    merge_repeated_collectives(ops, results)
+    ctx.draft.ops += ops
     ctx.draft.captured.update(result.value for result in results)
     return [unnamed(ctx, result.copy()) for result in results]
 
@@ -70,19 +72,19 @@ def _ask(ctx: Context, op: Op, args: Sequence[Sharded], partitioner: Partitioner
         ) from error
 
 
-def _written_for(call: Op, block: Block, copies: dict[Value, Value], args: Sequence[Value]) -> Block:
-    """A copy of a block of the function's program that reads `args`, and whose ops are put down to the `call`."""
-    copies.update(zip(block.args, args))
-    ops = []
-    for op in block.ops:
-        regions = op.regions
-        if not has_plain_regions(op):
-            regions = [_written_for(call, r, copies, [Value(arg.type) for arg in r.args]) for r in regions]
-        why = Reason(WRITTEN_BY_USER) if "channel_handle" in op.attrs else None
-        types, loc = [result.type for result in op.results], op.loc.called_from(call.loc)
-        ops.append(Op(op.name, mapped(op.operands, copies), types, op.attrs, regions, loc, call, why))
-        copies.update(zip(op.results, ops[-1].results))
-    return Block(args, ops, mapped(block.returns, copies))
+class _WrittenFor(Copier):
+    """Copies the function's program, and puts its ops down to the `call`."""
+
+    def __init__(self, call: Op) -> None:
+        super().__init__()
+        self.call = call
+
+    def op(self, op: Op, into: list[Op]) -> None:
+        copy = self.append(op, into)
+        copy.loc, copy.origin = op.loc.called_from(self.call.loc), self.call
+        copy.why = Reason(WRITTEN_BY_USER) if "channel_handle" in op.attrs else None
+        for value in copy.results:
+            value.sharding = None
 
 
 def _by_sharding_rule(ctx: Context, op: Op, args: list[Sharded]) -> list[Sharded]:

@@ -21,6 +21,7 @@ from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.builder import replaced
+from spmdsim.ir.copier import Copier
 from spmdsim.ir.ops import ALL_ELEMENTWISE
 from spmdsim.sharding.tiling import Shape, Tiling
 
@@ -100,10 +101,7 @@ def _scanned(ctx: Context, op: Op, inputs: list[Value], inits: Sequence[Value]) 
 
 def _for_shape(body: Block, shape: Shape) -> Block:
     """A copy of an elementwise body whose arrays have another shape."""
-    copies = {arg: Value(arg.type.with_shape(shape)) for arg in body.args}
-    ops = []
-    for op in body.ops:
-        types = [value.type.with_shape(shape) if value.shape else value.type for value in op.results]
-        ops.append(Op(op.name, [copies[value] for value in op.operands], types, op.attrs, op.regions, op.loc, op))
-        copies.update(zip(op.results, ops[-1].results))
-    return Block([copies[arg] for arg in body.args], ops, [copies[value] for value in body.returns])
+    copy = Copier().block(body)
+    for value in (*copy.args, *(value for op in copy.ops for value in op.results if value.shape)):
+        value.type, value.sharding = value.type.with_shape(shape), None
+    return copy

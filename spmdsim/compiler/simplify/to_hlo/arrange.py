@@ -18,8 +18,8 @@ from typing import Any
 from spmdsim.compiler.simplify.to_hlo.builder import Builder
 from spmdsim.compiler.simplify.to_hlo.folds import attrs_of
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Op, Type, Value
+from spmdsim.ir.dataflow import users
 from spmdsim.ir.nodes import computed
-from spmdsim.ir.ops import use_counts
 
 _Part = tuple[str, Type, Attrs]
 
@@ -176,7 +176,7 @@ def _broadcast_parts(operand: Type, result: Type, attrs: Attrs) -> tuple[_Part, 
 
 def _drop_unused_arguments(op: Op) -> None:
     (body,) = op.regions
-    used = use_counts([body])
+    used = users(body)
     kept = [i for i, arg in enumerate(body.args) if arg in used]
     if len(kept) < len(body.args):
         op.operands, body.args, shardings = (

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.ir import NO_ATTRS, NOWHERE, Attrs, Block, Literal, Op, Type, Value
+from spmdsim.ir.dataflow import Users, users
 from spmdsim.ir.nodes import computed
-from spmdsim.ir.ops import use_counts
 
 Fold = Callable[["Builder", Sequence[Value], Type, Attrs], Value | None]
 FOLDS: dict[str, tuple[Fold, ...]] = {}
@@ -46,8 +46,7 @@ class Builder:
         self.transposes: dict[Value, tuple[Value, tuple[int, ...]]] = {}  # Those that became reshapes.
         self.has_nested_concatenations = False
         self._constants: dict[Any, Value] = {}
-        self._uses: dict[Block, Counter[Value]] = {}
-        self._idle: dict[Block, Counter[Value]] = {}
+        self._users: Callable[[Block], Users] = cache(users)
 
     def make(self, name: str, operands: Sequence[Value], type: Type, attrs: Attrs = NO_ATTRS) -> Value:
         """The value of such an op, folded if it can be."""
@@ -88,16 +87,12 @@ class Builder:
 
     def uses(self, source: Value) -> int:
         """How often the function in hand uses one of its own values. Few folds ask, so it is counted late."""
-        if self.function not in self._uses:
-            self._uses[self.function] = use_counts([self.function])
-        return self._uses[self.function][source]
+        return len(self._users(self.function)[source])
 
     def is_wanted(self, source: Value) -> bool:
         """Whether a value has a use besides unread constraints, which JAX may put on every result of an op."""
-        if self.function not in self._idle:
-            constraints = (op for op in self.function.walk() if op.name == "sdy.sharding_constraint")
-            self._idle[self.function] = Counter(op.operands[0] for op in constraints if not self.uses(op.result))
-        return self.uses(source) > self._idle[self.function][source]
+        reading = self._users(self.function)[source]
+        return any(op is None or op.name != "sdy.sharding_constraint" or self.uses(op.result) for op in reading)
 
     def has_one_use(self, op: Op) -> bool:
         return op.origin is not None and self.uses(op.origin.result) == 1

@@ -17,6 +17,7 @@ from spmdsim.compiler.simplify.to_hlo.builder import Builder
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.errors import LimitError, UnsupportedError
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Location, Module, Op, Value
+from spmdsim.ir.dataflow import has_effect, needed
 from spmdsim.ir.nodes import computed
 from spmdsim.ir.ops import (
     EFFECTS,
@@ -25,13 +26,11 @@ from spmdsim.ir.ops import (
     called_computations,
     callee,
     has_plain_regions,
-    inputs,
     mapped,
 )
 
 Args = Sequence[Value]
 T = TypeVar("T")
-_EFFECTS = EFFECTS | {"sdy.sharding_group"}
 _CHLO_BY_TARGET = {"mhlo.topk": "chlo.top_k", "mhlo.erf": "chlo.erf"}
 _CHLO_COMPOSITES = frozenset({"chlo.top_k", "chlo.erf"})
 _KEEP_LAYOUT = ELEMENTWISE - {"select", "clamp"}
@@ -122,7 +121,7 @@ class Simplifier:
         b.ops.append(made)
         for value, source in zip(made.results, like):
             value.sharding = source.sharding
-        if len(b.effects) > effects_before or has_side_effect(made):
+        if len(b.effects) > effects_before or has_effect(made):
             b.effects[made] = not self.callees and not (like and any(map(b.uses, like)))
         if len(like) > 1:
             self.tuples.append((made, like))
@@ -313,7 +312,7 @@ class Simplifier:
 
 _SPECIAL: dict[str, Callable[[Simplifier, Op, Args], Args]] = {
     **dict.fromkeys(expansions.MAY_EXPAND, Simplifier.expand),
-    **dict.fromkeys(_EFFECTS, Simplifier.keep),
+    **dict.fromkeys(EFFECTS, Simplifier.keep),
     "case": Simplifier.case,
     "chlo.constant": Simplifier.constant,
     "composite": Simplifier.call,
@@ -349,15 +348,7 @@ def _exact_top_k_dimension(op: Op) -> int | None:
     return d if config.get("is_fallback") or is_short else None
 
 
-def has_side_effect(op: Op) -> bool:
-    if op.name == "sdy.sharding_constraint":
-        return bool(op.result.sharding and op.result.sharding.unreduced)
-    return op.name in _EFFECTS or op.attrs.get("has_side_effect", False)
-
-
 def _arguments_read(body: Block, wanted: Args) -> list[int]:
     live = set(wanted)
-    for op in reversed(body.ops):
-        if not live.isdisjoint(op.results):
-            live.update(inputs(op))
+    needed(body.ops, live)
     return [i for i, arg in enumerate(body.args) if arg in live]
