@@ -1,7 +1,7 @@
 """Pictures of shardings, collectives and plans.
 
-Each function draws on `ax`, or on a new figure of the right size, and returns the Axes. A device has the same colour in
-all of them. Large meshes and programs are folded, and the picture says how.
+Each function but `hops` and `report` draws on `ax`, or on a new figure of the right size, and returns the Axes. A
+device has the same colour in all of them. Large meshes and programs are folded, and the picture says how.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from spmdsim.report import display, gallery, page
 from spmdsim.report.pictures import charts as _charts
 from spmdsim.report.pictures import dataflow as _dataflow
 from spmdsim.report.pictures import exchange as _exchange
+from spmdsim.report.pictures import ring as _ring
 from spmdsim.report.pictures import schedule as _schedule
 from spmdsim.report.pictures import shards as _shards
 from spmdsim.report.pictures import timeline as _timeline
@@ -38,6 +39,7 @@ from spmdsim.teach.notation import read_array, read_mesh
 __all__ = [
     "collective",
     "dataflow",
+    "hops",
     "memory",
     "report",
     "scaling",
@@ -109,8 +111,29 @@ def collective(
     If its arrays are small, the plan is run to show their values: on `args`, or on seeded inputs if the whole program
     is small. A collective without its plan, such as an observed one, is drawn without values.
     """
+    return paint(_axes(ax), _exchange.diagram(*_with_buffers(plan, which, args)))
+
+
+def hops(plan: Plan | Collective, which: int | Collective = 0, *, args: Sequence[Any] | None = None) -> object:
+    """A collective in motion, hop by hop round a ring of up to eight devices, for a notebook.
+
+    It is chosen, and gets its values, as for `collective`.
+    """
+    c, before, _ = _with_buffers(plan, which, args)
+    if not _ring.can_draw(c):
+        raise InputError(
+            f"Cannot animate {c!r}: that takes one of the five usual collectives, among 2 to {_ring.MOST_DEVICES} "
+            "devices. plots.collective draws any."
+        )
+    return display.Animation(*gallery.hops(c, before))
+
+
+def _with_buffers(
+    plan: Plan | Collective, which: int | Collective, args: Sequence[Any] | None
+) -> tuple[Collective, _exchange.Buffers, _exchange.Buffers]:
+    """The collective, and what each device brings to it and takes from it, if that is known."""
     if isinstance(plan, Collective):
-        return paint(_axes(ax), _exchange.diagram(plan))
+        return plan, {}, {}
     plan = _plan(plan)
     c = _chosen(plan, which)
     trace = None
@@ -124,7 +147,7 @@ def collective(
     nth = [other is c for other in plan.collectives if other._op is c._op].index(True)
     before = {device: [a for a in own.operands if np.size(a)][nth] for device, own in met.items()}
     after = {device: [a for a in own.results if np.size(a)][nth] for device, own in met.items()}
-    return paint(_axes(ax), _exchange.diagram(c, before, after))
+    return c, before, after
 
 
 def _chosen(plan: Plan, which: int | Collective) -> Collective:

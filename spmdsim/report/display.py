@@ -21,6 +21,7 @@ from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.units import counted, format_bytes
 from spmdsim.records.wording import action, format_runs
 from spmdsim.report import diffs, gallery
+from spmdsim.report.pictures import ring
 from spmdsim.report.pictures.diagram import Image
 from spmdsim.report.text import simulated
 from spmdsim.search.findings import findings
@@ -62,6 +63,21 @@ class Framed:
 
     def __repr__(self) -> str:
         return 'A report, which shows itself in a notebook. Elsewhere, use plan.save("plan.html").'
+
+
+@dataclass(frozen=True, repr=False)
+class Animation:
+    """A picture that moves, with its stills folded away beneath it for those who want to look at leisure."""
+
+    moving: Image
+    stills: Sequence[Image]
+
+    def _repr_html_(self) -> str:
+        stills = "".join(map(picture, self.stills))
+        return f"{picture(self.moving)}<details><summary>One step at a time</summary>{stills}</details>"
+
+    def __repr__(self) -> str:
+        return f"{self.moving.alt}: an animation, which shows itself in a notebook."
 
 
 def picture(image: Image) -> str:
@@ -124,7 +140,8 @@ def _collectives(listed: Collectives) -> str:
 
 
 def _collective(c: Collective) -> str:
-    return picture(gallery.exchange(c)) + (_paragraph(str(c.why)) if c.why else "")
+    drawn = gallery.hops(c, {})[0] if ring.can_draw(c) else gallery.exchange(c)
+    return picture(drawn) + (_paragraph(str(c.why)) if c.why else "")
 
 
 def _plan(prediction: Prediction) -> str:

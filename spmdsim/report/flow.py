@@ -28,8 +28,11 @@ from spmdsim.records.source import Frame, Source
 from spmdsim.records.units import counted
 from spmdsim.sharding.arithmetic import ceil_div
 from spmdsim.sharding.notation import format_axes
+from spmdsim.sharding.sharding import Dim, Sharding
 
 REPLICATED = "replicated"
+_SUMS = ("dot_general", "convolution", "reduce")
+_VIEWS = ("convert", "transpose", "reshape", "slice", "dynamic_slice", "all_gather", op_name("sdy.reshard"))
 
 
 class _Where(NamedTuple):
@@ -171,6 +174,8 @@ class _Builder:
         sources = dict.fromkeys(self.node_of[value] for value in operands if value in self.node_of)
         node.inputs = [self.after(source, on_edge.get(source, []), node) for source in sources]
         self.nodes.append(node)
+        if node.title in _SUMS and node.value:
+            node.value = _before_summing(node.value, on_edge.get(None, []))
         return self.after(node, on_edge.get(None, []), node)
 
     def after(self, node: Node, collectives: list[Collective], owner: Node) -> Node:
@@ -192,6 +197,18 @@ class _Builder:
                 self.nodes.append(source := Node("op", "constant", value))
             node.inputs = [self.after(source, left.get(i, []), node)]
             self.nodes.append(node)
+
+
+def _before_summing(value: Value, collectives: Sequence[Collective]) -> Value:
+    """What a product is until the collectives after it have added up its parts: unreduced."""
+    sums = [c for c in collectives if c.kind in ("all_reduce", "reduce_scatter")]
+    if not sums or not (mesh := value.sharding.mesh if value.sharding else sums[0]._mesh):
+        return value
+    names = {name for c in sums for name in c.axes}
+    whole = value.sharding or Sharding.of(mesh, *[None] * value.type.rank)
+    dims = tuple(Dim(tuple(axis for axis in dim.axes if axis.name not in names)) for dim in whole.dims)
+    unreduced = (*whole.unreduced, *(axis for name, axis in mesh.axes.items() if name in names))
+    return Value(value.type, None, Sharding(mesh, dims, (), unreduced))
 
 
 def _seen(stack: tuple[Frame, ...], skip: frozenset[str]) -> tuple[str, str, tuple[Frame, ...]]:
@@ -298,13 +315,43 @@ def _folded(nodes: list[Node], keys: dict[Node, tuple[Hashable, ...]]) -> nx.DiG
         if not nx.has_path(folded, b, a):
             folded.add_edge(a, b)
     folded.remove_edges_from(set(folded.edges) - set(nx.transitive_reduction(folded).edges))
-    moved: dict[Node, list[Collective]] = {}
-    for pill in nodes:
-        if pill.collectives:
-            moved.setdefault(box_of[pill], []).extend(pill.collectives)
-    for box, collectives in moved.items():
-        _insert(folded, box, Node("collective", collectives=collectives))
+    _add_pills(folded, nodes, box_of)
     return folded
+
+
+def _add_pills(folded: nx.DiGraph, nodes: list[Node], box_of: dict[Node, Node]) -> None:
+    """Collectives go on the edge that their array takes: from the argument that it is, or to the box that next uses it.
+
+    So FSDP's gathers lie between the weights and a layer, and its reduce-scatters between a layer and the update.
+    """
+    rank = {box: i for i, box in enumerate(folded)}
+    exits: dict[Node, set[Node]] = defaultdict(set)
+    for node in reversed(nodes):
+        for earlier in node.inputs:
+            exits[earlier] |= exits[node] if box_of[node] is box_of[earlier] else {box_of[node]}
+    alike: dict[tuple[Hashable, ...], tuple[Node, set[Node], list[Collective]]] = {}
+    for pill in (node for node in nodes if node.collectives):
+        source, own = _argument_behind(pill) or pill.inputs[0], box_of[pill]
+        start = box_of[source]
+        key = start, own, *((c.kind, c.axes) for c in pill.collectives)
+        _, ends, collectives = alike.setdefault(key, (start, set(), []))
+        ends |= exits[pill] if start is own else {own}
+        collectives += pill.collectives
+    on_edge: dict[tuple[Node, Node | None], Node] = {}
+    for start, ends, collectives in alike.values():
+        end = min((box for box in ends if not nx.has_path(folded, box, start)), key=rank.__getitem__, default=None)
+        pill = on_edge.setdefault((start, end), Node("collective"))
+        pill.collectives = [*pill.collectives, *collectives]
+        folded.remove_edges_from([(start, end)])
+        nx.add_path(folded, [start, pill, end] if end else [start, pill])
+
+
+def _argument_behind(pill: Node) -> Node | None:
+    """The argument that a collective moves, though it may have been cast, reshaped or sliced on its way."""
+    node = pill
+    while node.inputs and (node.collectives or node.title in _VIEWS):
+        node = node.inputs[0]
+    return node if node.role == "argument" else None
 
 
 def _merged(key: tuple[Hashable, ...], nodes: list[Node]) -> Node:
@@ -321,13 +368,3 @@ def _merged(key: tuple[Hashable, ...], nodes: list[Node]) -> Node:
     what = counted(len(nodes), "op" if nodes[0].role == "op" else "array") if len(nodes) > 1 else nodes[0].title
     caption = ", ".join(filter(None, (str(key[1]), what)))
     return Node(nodes[0].role, str(key[0]), commonest.value, caption=caption, manual=commonest.manual)
-
-
-def _insert(graph: nx.DiGraph, box: Node, pill: Node) -> None:
-    """Puts the pill on the way out of a box, or on the way into a result."""
-    view = graph.reverse(copy=False) if box.role == "result" else graph
-    neighbours = list(view.successors(box))
-    old, new = [(box, other) for other in neighbours], [(box, pill), *((pill, other) for other in neighbours)]
-    step = -1 if box.role == "result" else 1
-    graph.remove_edges_from(edge[::step] for edge in old)
-    graph.add_edges_from(edge[::step] for edge in new)

@@ -9,9 +9,10 @@ from spmdsim.errors import InputError
 from spmdsim.frontend.named import sharding_for
 from spmdsim.ir import tensor
 from spmdsim.records.collective import Collective, Collectives
+from spmdsim.records.wording import action
 from spmdsim.report.pictures import dataflow as _dataflow
 from spmdsim.report.pictures import exchange as _exchange
-from spmdsim.report.pictures import shards
+from spmdsim.report.pictures import ring, shards, svg
 from spmdsim.report.pictures.canvas import image, paint
 from spmdsim.report.pictures.diagram import Diagram, Image
 from spmdsim.sharding.mesh import Mesh
@@ -42,6 +43,12 @@ def sketch(layout: Sharding, name: str) -> Image:
 
 def exchange(c: Collective) -> Image:
     return _painted(_exchange.diagram(c), _exchange.described(c))
+
+
+def hops(c: Collective, before: _exchange.Buffers) -> tuple[Image, list[Image]]:
+    """The collective in motion, and a still of each hop."""
+    scenes, alt = ring.scenes(c, before), f"The {action(c)}, hop by hop"
+    return svg.animation(scenes, alt), [svg.image(scene.still, f"{alt}: {i} done") for i, scene in enumerate(scenes)]
 
 
 def dataflow(prediction: Prediction, listed: Collectives, boxes: int) -> Image:

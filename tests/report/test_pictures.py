@@ -21,8 +21,8 @@ import spmdsim
 from spmdsim import plots
 from spmdsim.records.trace import Span
 from spmdsim.report import traffic
-from spmdsim.report.flow import flow_graph
-from spmdsim.report.pictures import palette
+from spmdsim.report.flow import flow_graph, spec_label
+from spmdsim.report.pictures import exchange, palette, ring
 from spmdsim.teach import explain
 
 matplotlib.use("agg")
@@ -174,6 +174,43 @@ def test_a_collective_sits_on_the_edge_of_the_array_that_it_moves():
     assert [node.title for node in nx.all_neighbors(graph, gather)] == ["B", "dot_general"]
 
 
+def test_in_a_folded_graph_weights_are_gathered_on_their_own_way_and_not_on_the_activations():
+    plan = cases.model(3, 8, 1)
+    graph, folding = flow_graph(plan._prediction, plan.collectives, 8)
+    gathers = [node for node in graph if any(c.kind == "all_gather" for c in node.collectives)]
+    assert folding and gathers
+    assert {earlier.title for node in gathers for earlier in graph.pred[node]} == {"weights"}
+
+
+def test_a_product_is_unreduced_until_its_all_reduce():
+    plan = explain("A[I@x,J@y] * B[J@y,K] -> C[I@x,K]", MESH).plan
+    graph, _ = flow_graph(plan._prediction, plan.collectives, 10)
+    specs = {node.title: spec_label(node.value) for node in graph}
+    assert (specs["dot_general"], specs["C"]) == ("P(x, unreduced=y)", "P(x)")
+
+
+def test_an_all_reduce_has_no_hub():
+    drawing = exchange.diagram(explain("A[I@y,J] -> S[J]", "y=4").collectives[0])
+    assert len({label.x for label in drawing.labels if label.text == "sum"}) == 4
+
+
+@pytest.mark.parametrize("n", [2, 3, 4])
+@pytest.mark.parametrize("result", ["A[I,J]", "A[I,J@x]", "S[J]", "S[J@x]"])
+def test_hop_by_hop_a_ring_ends_with_the_real_result_and_the_captions_bytes(result, n):
+    plan = explain(f"A[I@x,J] -> {result}", {"x": n}, sizes={"I": n, "J": n}, dtype="i32").plan.optimized()
+    args = [np.random.default_rng(0).integers(1, 99, (n, n), np.int32)]
+    c, before, after = plots._with_buffers(plan, 0, args)
+    states, hops = ring.states(c, range(n), before), ring.hops(c, range(n))
+    for device in range(n):
+        held = [piece.values.ravel() for place, piece in sorted(states[-1].items()) if place.device == device]
+        np.testing.assert_array_equal(np.concatenate(held), after[device].ravel())
+        sent = [state[place] for state, hop in zip(states, hops) for place in hop.moves if place.device == device]
+        assert sum(piece.values.nbytes for piece in sent) == c.bytes
+    labels = [label.text for label in ring.scenes(c, before)[-1].still.labels]
+    assert f"{c.bytes} B sent" in labels and any(text.endswith(f"= {c.bytes} B sent by a device") for text in labels)
+    assert plots.hops(plan, args=args)._repr_html_().count("<img") == len(hops) + 2
+
+
 @pytest.mark.parametrize("case", [cases.stencil, lambda: cases.model(1)])
 def test_predicted_traffic_is_what_the_threads_send(case):
     sent = case().trace().traffic()
@@ -220,6 +257,7 @@ def test_sixteen_devices_can_be_told_apart_by_colour(vision):
         (lambda: plots.collective(cases.unsharded()), "no collectives"),
         (lambda: plots.collective(cases.roll(), 1), "0 to 0"),
         (lambda: plots.collective(cases.roll(), args=[np.ones(3)]), "24"),
+        (lambda: plots.hops(cases.roll()), "2 to 8 devices"),
         (lambda: plots.dataflow("model.mlir"), "Expected a plan"),
         (lambda: plots.dataflow(cases.roll(), boxes=0), "3 or more"),
         (lambda: plots.scaling(cases.roll()), "list of plans"),

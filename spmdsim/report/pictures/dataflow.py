@@ -16,7 +16,7 @@ from spmdsim.report.text import devices_of
 from spmdsim.sharding.notation import format_axes
 
 ALT = "The program's ops, coloured by sharding, with its collectives on the edges"
-_FOLDED = "the collectives under a box are those inside it"
+_FOLDED = "collectives inside a box are on the edge that their array takes"
 _LINE, _MOST_LINES = 11.5, 4
 _COLOURS = [COLOURS[i] for i in (0, 1, 2, 6, 3, 9, 5, 7, 8, 4, 11, 10)]  # those that differ most as tints first
 

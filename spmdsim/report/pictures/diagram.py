@@ -66,6 +66,21 @@ class Arrow(NamedTuple):
     weight: float
 
 
+class Flight(NamedTuple):
+    """A part of an animation that moves. `route` has its offsets, and `left_behind` is drawn where it set out."""
+
+    piece: Diagram
+    left_behind: Diagram
+    route: list[Point]
+
+
+class Scene(NamedTuple):
+    """A picture that stands still for a moment, and the parts that then move across it."""
+
+    still: Diagram
+    flights: list[Flight]
+
+
 class Diagram:
     """y grows downward. From the back: `arrows`, flat `cells`, their `outlines`, `hatches`, `boxes`, `labels`."""
 
@@ -136,6 +151,18 @@ class Diagram:
             vertices += [(x0, (y0 + y1) / 2), (x1, (y0 + y1) / 2), (x1, y1)]
         self.arrows.append(Arrow(vertices, [(x, y), (x - 2.4, y - 5), (x + 2.4, y - 5)] * head, colour, weight))
         self._corners += points
+
+    def line(self, points: Sequence[Point], colour: str) -> None:
+        """An arrow in any direction, through points that lie close together."""
+        tip, behind = complex(*points[-1]), complex(*points[-2])
+        back = (behind - tip) / abs(behind - tip)
+        head = [(corner.real, corner.imag) for corner in (tip, tip + back * (7 + 3j), tip + back * (7 - 3j))]
+        self.arrows.append(Arrow([points[0], *(p for a, b in pairwise(points) for p in (a, b, b))], head, colour, 1.2))
+        self._corners += points
+
+    def reserve(self, x: float, y: float) -> None:
+        """Makes the frame reach a point at which nothing is drawn."""
+        self._corners.append((x, y))
 
     def extent(self) -> tuple[float, float]:
         """How far left and right the drawing reaches so far."""

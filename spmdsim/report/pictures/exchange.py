@@ -26,8 +26,8 @@ MOST_VALUES = 64
 _PAGE, _GAP, _BETWEEN_GROUPS, _ARROWS, _STRENGTH = 820.0, 7.0, 18.0, 66.0, 0.55
 _MEANING = {
     "all_gather": "every device of a group gets all of the group's pieces",
-    "all_reduce": "a group's buffers are combined, and every device gets the result",
-    "reduce_scatter": "a group's buffers are combined, and each device keeps one piece",
+    "all_reduce": "each device combines one piece of all the buffers, and sends it to the rest",
+    "reduce_scatter": "each device combines one piece of all the buffers, and keeps it",
     "all_to_all": "each device deals its pieces out, one to each device of its group",
     "ragged_all_to_all": "each device deals out pieces of unequal size",
     "collective_permute": "each buffer goes to one device; a device that is sent nothing gets zeros",
@@ -45,14 +45,14 @@ def diagram(
 
     Unless it is `titled`, it is narrow and names no size or place, so it serves for all of one `pattern`.
     """
-    groups = _groups(c)
+    groups = groups_of(c)
     cells = _with_values(c, before, after, len(groups[0])) if before and after else None
     cells = cells or _in_outline(c, groups)
     fitting = min(16 if titled else 12, int(_PAGE // (cells.width + _GAP)))
     side_by_side = max(1, (fitting if titled else 8) // len(groups[0]))
     shown = [fold(group, fitting if len(group) <= fitting else 6) for group in groups[:side_by_side]]
     drawing, x = Diagram(), 0.0
-    bottom = CHIP + cells.height(cells.operand) + _ARROWS
+    bottom = CHIP + cells.height(cells.operand) + _ARROWS + {"all_reduce": 50, "reduce_scatter": 3}.get(c.kind, 0)
     for group, members in zip(groups, shown):
         _draw_group(drawing, c, cells, group, {d: x + i * (cells.width + _GAP) for i, d in enumerate(members)}, bottom)
         x += len(members) * (cells.width + _GAP) + _BETWEEN_GROUPS
@@ -85,12 +85,12 @@ def pattern(c: Collective) -> Hashable:
     return (
         c.kind,
         c.groups,
-        _combiner(c),
-        tuple(dim if dim is None else 0 < dim == len(c.shape) - 1 for dim in _dims(c)),
+        combiner(c),
+        tuple(dim if dim is None else 0 < dim == len(c.shape) - 1 for dim in cut_and_join(c)),
     )
 
 
-def _groups(c: Collective) -> list[list[int]]:
+def groups_of(c: Collective) -> list[list[int]]:
     """The sets of devices that have to do with each other: for a permute, its rings and chains."""
     if c.kind not in PAIRWISE:
         return [list(group) for group in c.groups]
@@ -98,7 +98,7 @@ def _groups(c: Collective) -> list[list[int]]:
     return sorted((sorted(ring) for ring in nx.connected_components(pairs)), key=lambda ring: (-len(ring), ring))
 
 
-def _dims(c: Collective) -> tuple[int | None, int | None]:
+def cut_and_join(c: Collective) -> tuple[int | None, int | None]:
     """The dimension along which an operand is cut into pieces, and that along which pieces are joined."""
     attrs = c._op.attrs if c._op else {}
     if c.kind == "all_gather":
@@ -112,7 +112,7 @@ def _dims(c: Collective) -> tuple[int | None, int | None]:
 
 def _operand_shape(c: Collective) -> tuple[int, ...]:
     """An observed collective does not say which dimension it works on, so its operand is given flat."""
-    cut, join = _dims(c)
+    cut, join = cut_and_join(c)
     if cut == join:
         return c.shape
     shape = list(c.shape) if c._op else [math.prod(c.shape)]
@@ -155,7 +155,7 @@ def _senders(shape: Sequence[int], join: int | None, members: int) -> np.ndarray
 
 def _with_values(c: Collective, before: Buffers, after: Buffers, members: int) -> _Cells | None:
     """None if the values would not fit on the page."""
-    cut, join = _dims(c)
+    cut, join = cut_and_join(c)
 
     def texts(buffers: Buffers, focus: int) -> dict[int, list[list[str]]]:
         return {d: [[number(v) for v in row] for row in _flat(b, focus).tolist()] for d, b in buffers.items()}
@@ -172,7 +172,7 @@ def _with_values(c: Collective, before: Buffers, after: Buffers, members: int) -
 
 def _in_outline(c: Collective, groups: list[list[int]]) -> _Cells:
     """One cell for each piece."""
-    cut, join = _dims(c)
+    cut, join = cut_and_join(c)
     pieces = min(len(groups[0]), 16)
     across = len(c.shape) - 1 if len(c.shape) > 1 else -1
 
@@ -198,7 +198,7 @@ def _draw_group(
             for y in (CHIP / 2, bottom + CHIP / 2):
                 drawing.text(x + cells.width / 2, y, "⋯", colour=MUTED)
             continue
-        if c.kind in _COMBINES or _dims(c)[1] is not None:
+        if c.kind in _COMBINES or cut_and_join(c)[1] is not None:
             sources: Sequence[int | None] = group[:16]
         else:
             sources = [sender.get(device)]
@@ -208,27 +208,31 @@ def _draw_group(
     def centre(device: int) -> float:
         return left.get(device, left.get(None, 0.0)) + cells.width / 2
 
+    def each_to_each(start: float, end: float, reach: float, colour: str | None = None) -> None:
+        for i, source in enumerate(shown):
+            spread = ((i + 0.5) / len(shown) - 0.5) * min(reach, 7 * len(shown))
+            for target in shown:
+                ends = [(centre(source), start), (centre(target) + spread, end)]
+                drawing.arrow(ends, colour or line_colour(source), weight=1.1 if len(shown) <= 4 else 0.6)
+
     if c.kind in _COMBINES:
-        middle, y = (centre(shown[0]) + centre(shown[-1])) / 2, (top + bottom) / 2
+        y, width = top + _ARROWS - 14, min(cells.width, 32)
+        each_to_each(top, y, width)
         for device in shown:
-            drawing.arrow([(centre(device), top), (middle, y - 7)], line_colour(device), head=False)
-            drawing.arrow([(middle, y + 7), (centre(device), bottom - 1)], MUTED)
-        drawing.box(middle - 16, y - 7, 32, 14, PAPER, MUTED, radius=7)
-        drawing.text(middle, y, _combiner(c), size=SMALL)
-    elif _dims(c)[1] is None:
+            drawing.box(centre(device) - width / 2, y, width, 13, PAPER, device_colour(device), radius=6)
+            drawing.text(centre(device), y + 6.5, combiner(c), size=SMALL)
+        if c.kind == "all_reduce":
+            each_to_each(y + 13, bottom - 1, cells.width, MUTED)
+    elif cut_and_join(c)[1] is None:
         for target in group:
             if target in sender and (target in left or sender[target] in left):
                 ends = [(centre(sender[target]), top), (centre(target), bottom - 1)]
                 drawing.arrow(ends, line_colour(sender[target]), weight=1.6)
     else:
-        for i, source in enumerate(shown):
-            spread = ((i + 0.5) / len(shown) - 0.5) * min(cells.width, 7 * len(shown))
-            for target in shown:
-                ends = [(centre(source), top), (centre(target) + spread, bottom - 1)]
-                drawing.arrow(ends, line_colour(source), weight=1.1 if len(shown) <= 4 else 0.6)
+        each_to_each(top, bottom - 1, cells.width)
 
 
-def _combiner(c: Collective) -> str:
+def combiner(c: Collective) -> str:
     ops = c._op.regions[0].ops if c._op and c._op.regions else []
     return _SYMBOLS.get(ops[-1].name, "op") if len(ops) == 1 else "op"
 

@@ -216,13 +216,13 @@ class _Plane:
             drawing.text(x + width * across / 2, y + body * down / 2, self._slices(index), size=SMALL)
 
     def _head(self, x: float, y: float, devices: list[int]) -> None:
-        """A shard with one holder takes its colour. A shared one is grey, with a tag for each holder."""
+        """A shard with one holder takes its colour. Copies are grey, with a tag for each holder, unless partial."""
         drawing, width = self.drawing, self.tile_width
+        is_grey = len(devices) > 1 and not self.array.sharding.unreduced
+        drawing.fill(x, y, width, CHIP + self.body, [SHARED if is_grey else tint(device_colour(devices[0]), 0.42)])
         if len(devices) == 1:
-            drawing.fill(x, y, width, CHIP + self.body, [tint(device_colour(devices[0]), 0.42)])
             drawing.chip(x, y, devices[0], width)
             return
-        drawing.fill(x, y, width, CHIP + self.body, [SHARED])
         for device in fold(devices, self.most_tags):
             if device is None:
                 drawing.text(x + self.tag / 2, y + CHIP / 2, "…", size=SMALL)

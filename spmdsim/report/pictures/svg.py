@@ -1,23 +1,54 @@
-"""A diagram as an SVG image, which needs no matplotlib. A browser runs nothing that is in an image."""
+"""A diagram or an animation as an SVG image, which needs no matplotlib. A browser runs nothing that is in an image."""
 
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from spmdsim.report.pictures.diagram import Box, Diagram, Image, Point
+from spmdsim.report.pictures.diagram import Box, Diagram, Flight, Image, Point, Scene
 from spmdsim.report.pictures.palette import PAPER, RULE
 
 _ANCHORS = {"left": "start", "center": "middle", "right": "end"}
 _FONT = 'font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" xml:space="preserve"'
 _PIXELS = 100 / 72  # to a point
+_STILL, _MOVING, _AT_THE_END = 1.0, 1.2, 3.0  # seconds
 
 
 def image(diagram: Diagram, alt: str) -> Image:
-    x, y, width, height, *_ = diagram.frame()
+    return _image(diagram.frame(), _shapes(diagram), alt)
+
+
+def animation(scenes: Sequence[Scene], alt: str) -> Image:
+    """The scenes in turn, over and over. It is declared in SMIL, so it plays without a script."""
+    total = (_STILL + _MOVING) * (len(scenes) - 1) + _AT_THE_END
+
+    def timed(*moments: float) -> str:
+        return f'keyTimes="{";".join(f"{t / total:.4f}" for t in moments)}" dur="{total:g}s" repeatCount="indefinite"'
+
+    def shown(start: float, end: float, shapes: Iterable[str]) -> str:
+        values = f'attributeName="display" calcMode="discrete" values="none;inline;none" {timed(0, start, end)}'
+        return f'<g display="{"none" if start else "inline"}"><animate {values}/>{"".join(shapes)}</g>'
+
+    def flying(flight: Flight, start: float, end: float) -> str:
+        route = f'path="M{_points(flight.route)}" calcMode="linear" keyPoints="0;0;1;1" {timed(0, start, end, total)}'
+        return f"<g><animateMotion {route}/>{''.join(_shapes(flight.piece))}</g>"
+
+    layers = []
+    for i, (still, flights) in enumerate(scenes):
+        start = i * (_STILL + _MOVING)
+        leaving, end = start + _STILL, start + _STILL + _MOVING if flights else total
+        gaps = (shape for flight in flights for shape in _shapes(flight.left_behind))
+        moving = shown(leaving, end, [*gaps, *(flying(flight, leaving, end - 0.1) for flight in flights)])
+        layers += [shown(start, end, _shapes(still)), moving]
+    return _image(scenes[0].still.frame(), layers, alt)
+
+
+def _image(frame: Box, shapes: Iterable[str], alt: str) -> Image:
+    x, y, width, height, *_ = frame
+    paper = _rectangle(frame._replace(fill=PAPER))
     size = f'width="{width * _PIXELS:.0f}" height="{height * _PIXELS:.0f}" viewBox="{x:g} {y:g} {width:g} {height:g}"'
-    text = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {_FONT}>{"".join(_shapes(diagram))}</svg>'
+    text = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {_FONT}>{paper}{"".join(shapes)}</svg>'
     return Image(f"data:image/svg+xml;base64,{base64.b64encode(text.encode()).decode()}", alt, round(width * _PIXELS))
 
 
