@@ -21,7 +21,13 @@ from spmdsim.sharding.devices import memoised
 from spmdsim.sharding.tiling import Shape
 
 Index = Value | int
-"""An i32 scalar, known now or only when the program runs."""
+"""An integer scalar, known now or only when the program runs."""
+
+
+def index_dtype(*numbers: int) -> str:
+    """What counts this far, with room to add a halo or a second offset."""
+    return "i32" if all(abs(number) < 1 << 30 for number in numbers) else "i64"
+
 
 attrs = memoised(Attrs)
 """`Attrs(...)`, but quicker for values seen before. It does not tell True from 1."""
@@ -98,8 +104,8 @@ class Builder:
         """An array of one number or scalar value."""
         return self.broadcast(self.scalar(fill, type.dtype), type.shape)
 
-    def iota(self, shape: Shape, dim: int, dtype: str = "i32") -> Value:
-        return self.emit("iota", (), tensor(shape, dtype), attrs(iota_dimension=dim))
+    def iota(self, shape: Shape, dim: int, dtype: str | None = None) -> Value:
+        return self.emit("iota", (), tensor(shape, dtype or index_dtype(shape[dim])), attrs(iota_dimension=dim))
 
     def lookup(self, table: ArrayLike | Literal, index: Index) -> Value:
         """`table[index]`, as a scalar. A list of numbers is taken as i32."""
@@ -140,10 +146,18 @@ class Builder:
         return x if x.type.dtype == dtype else self.emit("convert", (x,), x.type.with_dtype(dtype))
 
     def _alike(self, a: Any, b: Any) -> tuple[Value, Value]:
-        dtype = next((x.type.dtype for x in (a, b) if isinstance(x, Value)), "i32")
-        a, b = self.scalar(a, dtype), self.scalar(b, dtype)
+        a, b = self._of_one_type(a, b)
         shape = a.shape or b.shape
         return self._stretched(a, shape), self._stretched(b, shape)
+
+    def _of_one_type(self, *operands: Any) -> list[Value]:
+        """Numbers take the type of the values. An i32 index is widened beside an i64, or a number beyond its range."""
+        dtypes = [x.type.dtype for x in operands if isinstance(x, Value)] or ["i32"]
+        if "i32" in dtypes and (
+            "i64" in dtypes or any(type(x) is int and not -(1 << 31) <= x < 1 << 31 for x in operands)
+        ):
+            return [self.convert(self.scalar(x, "i64"), "i64") for x in operands]
+        return [self.scalar(x, dtypes[0]) for x in operands]
 
     def _stretched(self, x: Value, shape: Shape) -> Value:
         return x if x.shape else self.broadcast(x, shape)
@@ -218,11 +232,11 @@ class Builder:
     def dynamic_slice(self, x: Value, starts: Iterable[Index], shape: Shape) -> Value:
         if shape == x.shape:
             return x
-        operands = (x, *map(self.scalar, starts))
+        operands = (x, *self._of_one_type(*starts))
         return self.emit("dynamic_slice", operands, x.type.with_shape(shape), attrs(slice_sizes=shape))
 
     def dynamic_update_slice(self, x: Value, update: Value, starts: Iterable[Index]) -> Value:
-        return self.emit("dynamic_update_slice", (x, update, *map(self.scalar, starts)), x.type)
+        return self.emit("dynamic_update_slice", (x, update, *self._of_one_type(*starts)), x.type)
 
 
 def replaced(shape: Shape, dim: int, *sizes: int) -> Shape:

@@ -18,6 +18,10 @@ from spmdsim.ir.graph import Graph
 from spmdsim.ir.reshapes import unmodified_dims
 from spmdsim.sharding.groups import Groups
 
+_LEGIBLE = frozenset(
+    {"constant", "partition_id", "convert", "reshape", "multiply", "subtract", "clamp", "dynamic_slice"}
+)
+
 
 class Part(NamedTuple):
     """`slice` keeps `size` places along the collective's dimension `dim`. Each partition keeps the part `number`."""
@@ -50,6 +54,8 @@ class OwnParts:
         if len(cut) != 1 or cut[0] not in sources:
             return None
         (dim,), groups = cut, collective.attrs.replica_groups
+        if _is_written(user) and not _is_legible(user.operands[1 + dim]):
+            return None
         key = (groups, user.operands[1 + dim], read.shape[dim], user.result.shape[dim])
         if key not in self._known:
             self._known[key] = self._indices(*key)
@@ -73,3 +79,14 @@ class OwnParts:
         index = offsets // size
         in_order = (index[np.array(groups.rows) % len(index)] == np.arange(groups.size)).all()
         return index, bool(in_order and whole // size == groups.size)
+
+
+def _is_written(cut: Op) -> bool:
+    """By the user. The partitioner's own offsets are tables in XLA, however they are worked out here."""
+    return cut.why is None and cut.origin is not None and cut.origin.name in ("dynamic_slice", "gather")
+
+
+def _is_legible(offset: Value, depth: int = 8) -> bool:
+    """XLA follows only a few ops from an offset to the device's id. `axis_index` is a remainder, which is not one."""
+    op = offset.op
+    return depth > 0 and op is not None and op.name in _LEGIBLE and all(_is_legible(x, depth - 1) for x in op.operands)

@@ -28,7 +28,7 @@ from spmdsim.compiler.partition.reasons import COMBINE, ReasonTracker, Reshard, 
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.ir import NOWHERE, Attrs, Block, Channel, Literal, Module, Op, Type, Value, tensor
-from spmdsim.ir.builder import Builder, Draft, Index, combiner, replaced
+from spmdsim.ir.builder import Builder, Draft, Index, combiner, index_dtype, replaced
 from spmdsim.ir.dataflow import Users, users
 from spmdsim.ir.ops import unused_channel_id
 from spmdsim.records.source import Caveat
@@ -267,7 +267,8 @@ class Context(Builder):
         ordinal = self.ordinal(tiling, dim)
         if tiling.devices.shape[dim] == 1:
             return ordinal
-        return self._once((ordinal, shard_size), lambda: self.mul(ordinal, shard_size))
+        dtype = index_dtype(tiling.devices.shape[dim] * shard_size)
+        return self._once((ordinal, shard_size), lambda: self.mul(self.convert(ordinal, dtype), shard_size))
 
     def coordinate(self, devices: DeviceArray, dim: int) -> Value:
         """This device's index along `dim` of an array of the context's devices."""

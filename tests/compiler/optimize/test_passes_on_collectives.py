@@ -151,3 +151,12 @@ def test_a_loop_with_two_counters_stops_with_the_first():
         return lax.while_loop(lambda state: (state[0] < 3) & (state[1] < 7), body, (0, 0, jnp.ones(16)))[2]
 
     assert {c.count for c in planned(f, arg((8, 16), "y"), final=True).collectives} == {3}
+
+
+def test_xla_does_not_see_that_a_slice_at_axis_index_is_the_devices_own():
+    def f(x):
+        whole = lax.psum(x, "y"), lax.all_gather(x[:2], "y", tiled=True)
+        return [lax.dynamic_slice_in_dim(each, lax.axis_index("y") * 2, 2) for each in whole]
+
+    by_hand = jax.shard_map(f, mesh=XY.mesh, in_specs=jax.P("y"), out_specs=jax.P("y"), check_vma=False)
+    assert sorted(moves(by_hand, arg((32, 16), "y"))) == ["all_gather f32[8,16] y", "all_reduce f32[8,16] y"]

@@ -16,7 +16,7 @@ from spmdsim.compiler.partition.context import Context
 from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import Op, Value
-from spmdsim.ir.builder import attrs
+from spmdsim.ir.builder import attrs, index_dtype
 from spmdsim.sharding.arithmetic import trunc_div
 from spmdsim.sharding.tiling import Shape, Tiling
 
@@ -100,7 +100,8 @@ def _fits_one_shard(op: Op, dim: int, tiling: Tiling) -> bool:
 
 
 def _clamped(ctx: Context, index: Value, last: int) -> Value:
-    """An index of any integer type as an i32 in `[0, last]`."""
-    if index.type.bytes < 4:
-        index = ctx.convert(index, "i32")
-    return ctx.convert(ctx.binary("minimum", ctx.binary("maximum", index, 0), last), "i32")
+    """An index of any integer type as a signed one in `[0, last]`."""
+    dtype = index_dtype(last)
+    if index.type.bytes < 4 or (index.type.bytes == 4 and dtype == "i64"):
+        index = ctx.convert(index, dtype)
+    return ctx.convert(ctx.binary("minimum", ctx.binary("maximum", index, 0), last), dtype)

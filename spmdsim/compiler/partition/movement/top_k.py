@@ -31,7 +31,11 @@ def top_k(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Results:
     best = [values, positions]
     if tiling.counts[1] > 1:
         needs_positions = bool(ctx.job.users[op.results[1]])
-        parts = [values, ctx.add(positions, ctx.offset(tiling, 1, length))] if needs_positions else [values]
+        parts = (
+            [values, ctx.add(positions, ctx.convert(ctx.offset(tiling, 1, length), "i32"))]
+            if needs_positions
+            else [values]
+        )
         with ctx.strategy("merge the best of each shard"):
             candidates = [ctx.all_gather(part, tiling.devices.rows(1), 1) for part in parts]
         best[: len(parts)] = ctx.largest(candidates, k)
