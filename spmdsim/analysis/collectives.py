@@ -43,7 +43,8 @@ def _in_block(module: Module, mesh: Mesh | None, block: Block, runs: Runs, in_br
             members, source, why = _members(op, kind, module), op.loc.source, _reason(op)
             for type in _moved(op, kind):
                 if members.size > 1 and type.size:
-                    yield Collective(kind, type.numpy.name, type.shape, members, runs, source, why, mesh, op, in_branch)
+                    c = Collective(kind, type.numpy.name, type.shape, members, runs, source, why, mesh, op, in_branch)
+                    yield c.sent_from(op.operands[0].shape)
 
 
 def _reason(op: Op) -> Reason:

@@ -50,7 +50,6 @@ class _Side(NamedTuple):
 def run(options: argparse.Namespace) -> int:
     from spmdsim.report import stored
     from spmdsim.xla import Observation, diff
-    from spmdsim.xla.hlo.reader import CUT_SHORT
 
     names, sides = zip(*_sides(options))
     variants = [_variant(side, options) for side in sides]
@@ -63,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         print(stored.dumps(found.to_json()), end="")
     else:
         print(f"{found.side_by_side()}\n\n{found}" if options.ops and len(variants) == 2 else found)
-    return int(bool(found) or any(CUT_SHORT in variant.notes for variant in found._variants))
+    return int(bool(found))
 
 
 def _sides(options: argparse.Namespace) -> list[tuple[str, _Side]]:

@@ -24,12 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    import jax
-
-    from spmdsim.plan import predict
-
     subject, args = common.load_subject(options.program, options.devices, options.platform)
-    plan = predict(subject, *args, platform=options.platform)
+    import jax  # Only now, since a script must be the first to import it.
+
+    plan = common.predict_subject(subject, args, options)
     if options.optimized:
         plan = plan.optimized()
     if options.engine == "pjrt":

@@ -143,4 +143,4 @@ def _cached_pattern(kind: str, members: Groups, placement: Placement) -> Pattern
 
 def largest_array(collective: Collective) -> int:
     """The bytes of its operand or its result, on one device."""
-    return collective.result_bytes * (collective.group_size if collective.kind == "reduce_scatter" else 1)
+    return collective.filled_bytes * (collective.group_size if collective.kind == "reduce_scatter" else 1)

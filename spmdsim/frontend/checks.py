@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from spmdsim._util import limits
 from spmdsim.errors import InputError, LimitError, UnsupportedError
 from spmdsim.ir import Block, Module
 from spmdsim.ir.ops import CALLS, callee, group_mode, written_groups
+from spmdsim.ir.syntax import integers
 from spmdsim.sharding.groups import Groups
 from spmdsim.sharding.modes import id_space
 
@@ -72,11 +76,26 @@ def _check_depth(depth: int) -> None:
 
 
 def count_partitions(module: Module) -> bool:
-    """JAX writes one partition if no argument is on the abstract mesh that constraints use. True if that is mended."""
-    size = max((mesh.size for mesh in module.meshes), default=1)
+    """Gives a module that states one partition, or none, as many as its shardings have. True if that mends it.
+
+    JAX writes one if no argument is on the abstract mesh that constraints use, and PyTorch/XLA writes none.
+    """
+    size = max(_device_counts(module), default=1) if module.partitions == 1 else 1
     if mended := module.partitions == 1 < size:
         module.partitions = size
     return mended
+
+
+def _device_counts(module: Module) -> Iterator[int]:
+    if module.meshes:
+        yield from (mesh.size for mesh in module.meshes)
+        return
+    main, ops = module.main, list(module.walk())
+    inline = [*main.result_shardings, *(v.sharding for v in (*main.body.args, *(r for op in ops for r in op.results)))]
+    yield from (sharding.mesh.size for sharding in inline if sharding)
+    for attrs in {*main.arg_attrs, *main.result_attrs, *(op.attrs for op in ops)}:
+        grids = re.findall(r"devices=\[([\d,]{1,200})\]", str(attrs.get("mhlo.sharding", "")))
+        yield from (math.prod(integers(counts)) for counts in grids)
 
 
 def check_static(module: Module) -> None:

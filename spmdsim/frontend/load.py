@@ -17,7 +17,7 @@ from spmdsim.errors import InputError
 from spmdsim.frontend import checks, folders, lowering, named, saved
 from spmdsim.frontend.convention import Convention, keywords
 from spmdsim.frontend.program import Program
-from spmdsim.ir import Module, read
+from spmdsim.ir import Module
 from spmdsim.records.source import Caveat
 
 
@@ -130,7 +130,7 @@ def _is_saved(subject: Any) -> bool:
 
 
 def _module(data: Any, name: str) -> tuple[Module, tuple[Caveat, ...]]:
-    return saved.parse(data, name) if isinstance(data, str | bytes) else (read.read(data), ())
+    return saved.parse(data if isinstance(data, str | bytes) else data.operation.get_asm(enable_debug_info=True), name)
 
 
 def _contents(subject: Any) -> tuple[Any, str]:

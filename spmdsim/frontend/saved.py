@@ -23,6 +23,7 @@ from spmdsim.records.source import Caveat
 JAXPR_ADVICE = "This is a jaxpr, not StableHLO. Pass the function, or save `jax.jit(f).lower(*args).as_text()`."
 _START = re.compile(r'(?:(?<![\w"])module\b(?: @\S+)?(?: attributes)? \{|"builtin\.module"\(|func\.func |sdy\.mesh @)')
 _ALIAS = re.compile(r"^[ \t]*[#!][\w.$]+ = .*", re.MULTILINE)
+_ANGLE = re.compile(rf"{STRING}|->|[<>]")
 _OPAQUE = re.compile(rf"{STRING}|//[^\n]*|->")
 
 
@@ -75,17 +76,50 @@ def _parse_mlir(text: str, name: str) -> Module:
     _refuse_other_languages(text, name)
     _check_nesting(text)
     try:
-        parsed = bindings.parse(text)
+        parsed = _parsed(text)
     except InputError:
         text = _without_surroundings(logs.without_prefixes(text, _START))
         _check_nesting(text)
         try:
-            parsed = bindings.parse(text)
+            parsed = _parsed(text)
         except InputError as error:
             raise _advised(error, text) from None
     if not any(op.operation.name == "func.func" for op in parsed.body.operations):
         _without_surroundings(text)  # MLIR reads several modules as one that holds them: this says so
-    return read.read(parsed, name)
+    return hlo.as_lowered(read.read(parsed, name), parsed.context)
+
+
+def _parsed(text: str) -> Any:
+    """Another vendor's compiler leaves attributes in its own dialect, which mean nothing to XLA. They are blanked."""
+    while True:
+        try:
+            return bindings.parse(text)
+        except InputError as error:
+            dialect = re.search(r'\d: `?[#!]"(\w+)"<', str(error))  # as MLIR quotes one of a dialect that it lacks
+            if not dialect or text == (text := _without_dialect(text, dialect[1])):
+                raise
+
+
+def _without_dialect(text: str, dialect: str) -> str:
+    """A tensor's encoding goes, and any other attribute becomes `unit`. Lines keep their numbers."""
+    kept, place = [], 0
+    for found in re.finditer(rf"{STRING}|(, *|= *)?([#!]){dialect}(?:\.[\w.$]+|(?=<))", text):
+        if found.start() < place or not found[2] or (found[2] == "!" and "=" not in (found[1] or "")):
+            continue
+        end = _end_of_angles(text, found.end())
+        is_encoding = "," in (found[1] or "") and text.startswith(">", end)
+        blank = "" if is_encoding else f"{found[1] or ''}unit"
+        kept += [text[place : found.start()], blank.ljust(len(blank) + text.count("\n", found.start(), end), "\n")]
+        place = end
+    return "".join([*kept, text[place:]])
+
+
+def _end_of_angles(text: str, start: int) -> int:
+    depth = 0
+    for mark in _ANGLE.finditer(text, start) if text.startswith("<", start) else ():
+        if not (depth := depth + (mark[0] == "<") - (mark[0] == ">")):
+            return mark.end()
+    return start
 
 
 def _unescaped(text: str) -> str:

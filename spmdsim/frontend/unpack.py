@@ -22,6 +22,7 @@ def main(form: str) -> None:
     _jax_mlir_ext.register_dialects(registry)
     context = ir.Context()
     context.enable_multithreading(False)
+    context.allow_unregistered_dialects = True
     context.append_dialect_registry(registry)
     context.load_all_available_dialects()
     for register in (_sdy.register_dialect, _chlo.register_dialect, _stablehlo.register_dialect):
@@ -35,6 +36,10 @@ def main(form: str) -> None:
     try:
         if form == "hlo-text":
             data = parse(data.decode()).as_serialized_hlo_module_proto()
+        if form == "hlo-proto":  # Its settings do not all survive, so they go first, as a comment.
+            print(
+                "//", _hlo.HloModule.from_serialized_hlo_module_proto(data).to_string().partition("\n")[0], flush=True
+            )
         if form != "bytecode":
             data = convert(data)
         module = deserialize(data, context)

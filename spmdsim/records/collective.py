@@ -7,7 +7,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, overload
 
@@ -58,6 +58,12 @@ class Collective(Displayable):
     _mesh: Mesh | None = None
     _op: Any = None  # the op of the per-device program, if this is a prediction
     _in_branch: bool = False
+    _sent_shape: tuple[int, ...] | None = None  # of a ragged all-to-all's operand, if its result has room to spare
+
+    def sent_from(self, operand: tuple[int, ...] | None) -> Collective:
+        """A ragged all-to-all's sizes are known only when it runs. It moves no more than its smaller buffer holds."""
+        is_smaller = operand is not None and math.prod(operand) < math.prod(self.shape)
+        return replace(self, _sent_shape=operand) if is_smaller and self.kind == "ragged_all_to_all" else self
 
     @property
     def count(self) -> int | None:
@@ -88,12 +94,17 @@ class Collective(Displayable):
         return packed_bytes(math.prod(self.shape), np.dtype(self.dtype))
 
     @property
+    def filled_bytes(self) -> int:
+        """As much of the result as it can write."""
+        return packed_bytes(math.prod(self._sent_shape or self.shape), np.dtype(self.dtype))
+
+    @property
     def bytes(self) -> int:
         """What one device sends each time it runs, by the usual ring algorithms."""
-        return bytes_sent(self.kind, self.result_bytes, self.group_size)
+        return bytes_sent(self.kind, self.filled_bytes, self.group_size)
 
     def _key(self) -> tuple[object, ...]:
-        return self.kind, self.dtype, self.shape, self.count, self.runs, self.groups
+        return self.kind, self.dtype, self.shape, self._sent_shape, self.count, self.runs, self.groups
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Collective) and self._key() == other._key())

@@ -95,6 +95,7 @@ def collective_to_json(c: Collective) -> dict[str, Any]:
         "kind": c.kind,
         "dtype": c.dtype,
         "shape": list(c.shape),
+        **({"operand_shape": list(c._sent_shape)} if c._sent_shape else {}),
         "axes": list(c.axes),
         "devices": route(c, c._mesh),
         "group_size": c.group_size,
@@ -177,10 +178,11 @@ class _Collective(msgspec.Struct):
     source: Source
     count: _Count | None = None
     known_trips: _Count | None = None
+    operand_shape: tuple[_Count, ...] | None = None
     why: Reason | None = None
 
     def on(self, mesh: Mesh | None) -> Collective:
-        found = checked_collective(self.kind, self.dtype, self.shape, self.devices, mesh)
+        found = checked_collective(self.kind, self.dtype, self.shape, self.devices, mesh).sent_from(self.operand_shape)
         return replace(found, _runs=Runs.stored(self.count, self.known_trips), source=self.source, why=self.why)
 
 

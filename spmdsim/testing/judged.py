@@ -15,10 +15,10 @@ from spmdsim.errors import Error, InputError
 from spmdsim.frontend.program import Program
 from spmdsim.frontend.script import Script
 from spmdsim.plan import Plan
+from spmdsim.records.gaps import gaps_in
 from spmdsim.xla import Observation, observe, subjects
-from spmdsim.xla.hlo.reader import EXCERPT
 from spmdsim.xla.jobs import CPU_FOR_TPU, check_options, plan_for
-from spmdsim.xla.observation import gaps_in, is_compiled
+from spmdsim.xla.observation import is_compiled
 from spmdsim.xla.trips import with_trips
 
 _OF_BOTH = ("platform", "compiler_options", "stage")
@@ -96,16 +96,15 @@ def check_can_fail(decisions: Decisions) -> None:
             f"The mesh {decisions.mesh} has one device, which is all that JAX sees, so nothing can communicate. "
             'Run pytest --spmd-devices 8, set spmd_devices = "8" among its settings, or call force_host_devices.'
         )
-    if gaps := gaps_in(decisions):
-        raise AssertionError(f"Inconclusive. {gaps[0]} Check the whole program, or its prediction.")
+    if gaps := gaps_in(decisions.notes):
+        raise AssertionError(f"Inconclusive. {gaps[0]} Check the whole program.")
     if decisions.devices == 1:
         warn(
             "The program runs on one device, so nothing can communicate and this check proves little. "
             "Give arguments that are sharded over a mesh of several."
         )
-    for note in (EXCERPT, CPU_FOR_TPU):
-        if note in decisions.notes:
-            warn(note)
+    if CPU_FOR_TPU in decisions.notes:
+        warn(CPU_FOR_TPU)
 
 
 def warn(message: str) -> None:

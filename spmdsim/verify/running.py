@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from spmdsim.errors import InputError
 from spmdsim.frontend import named
 from spmdsim.frontend.load import load_module
 from spmdsim.ir import Module
+from spmdsim.records.gaps import CUT_SHORT, is_cut_short
 from spmdsim.records.trace import Trace
 from spmdsim.runtime import pjrt
 from spmdsim.runtime.grid import Grid, Host
@@ -123,7 +125,10 @@ def verify(
         raise InputError(f"seed is {seed!r}. Give a whole number from 0 up.")
     fixed = None if rtol is None and atol is None else Tolerance(_amount("rtol", rtol), _amount("atol", atol))
     inputs = _flat_inputs(prediction, args, kwargs) if args or kwargs else None
-    return check(prediction, launch, inputs, seed=seed, fixed=fixed)
+    verdict = check(prediction, launch, inputs, seed=seed, fixed=fixed)
+    if is_cut_short(prediction.program.caveats):
+        return dataclasses.replace(verdict, why=f"{CUT_SHORT}, and only the part that is there ran. Give all of it.")
+    return verdict
 
 
 def _launch(prediction: Prediction, engine: str, timeout: float | None, memory_limit: int | None) -> Launch:

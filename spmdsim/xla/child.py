@@ -73,6 +73,8 @@ class Lowering(NamedTuple):
     platform: str
     flags: dict[str, Any]
     inputs: list[np.ndarray]
+    saved: str | bytes | None
+    """In place of the text, a module or a path that the script returned."""
 
 
 class _Lost(Exception):
@@ -107,7 +109,9 @@ class Child:
         set_by_script = dict(flags_in(answer["xla_flags"]).items() - flags_of_environment().items())
         set_by_script.pop("xla_force_host_platform_device_count", None)
         flags = set_by_script | answer["flags"]
-        return Lowering(answer["module"], answer["platform"], flags, [*map(worker.unpack, answer["inputs"])])
+        return Lowering(
+            answer["module"], answer["platform"], flags, [*map(worker.unpack, answer["inputs"])], answer["saved"]
+        )
 
     def compile(
         self,

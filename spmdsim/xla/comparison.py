@@ -13,13 +13,13 @@ from spmdsim.analysis.diff import Changes, Decisions, changes
 from spmdsim.errors import Error, InputError
 from spmdsim.plan import Plan
 from spmdsim.records.collective import Collectives
+from spmdsim.records.gaps import is_cut_short
 from spmdsim.records.units import counted
 from spmdsim.report import diffs, stored
 from spmdsim.verify.compare import Judge
 from spmdsim.verify.verdict import AGREES, DIFFERS, INCONCLUSIVE, Status
 from spmdsim.xla import subjects
 from spmdsim.xla.child import DEFAULT_TIMEOUT, Python
-from spmdsim.xla.hlo.reader import CUT_SHORT
 from spmdsim.xla.inputs import judge_for, obstacle
 from spmdsim.xla.jobs import Job, check_options, job_for, plan_for
 from spmdsim.xla.observation import Observation, from_outcome, is_compiled, observe, own_stage
@@ -57,7 +57,7 @@ class Comparison:
 
     @property
     def _saw_it_all(self) -> bool:
-        return bool(self.observation) and CUT_SHORT not in self.observation.caveats
+        return bool(self.observation) and not is_cut_short([*self.observation.caveats, *self.plan.caveats])
 
     @property
     def numbers_agree(self) -> bool | None:
@@ -116,7 +116,7 @@ class Comparison:
             how = "as predicted" if self.observation.stage == "partitioned" else "and moves what was predicted"
             lines.append(f"The collectives agree: {diffs.title(self.observation._record)} has {seen}, {how}.")
         elif self.observation and not self._saw_it_all:
-            lines.append("Inconclusive: the dump is cut short. Give the whole of it.")
+            lines.append("Inconclusive: the HLO is cut short. Give the whole of it.")
         elif self.observation:
             lines += ["The collectives differ.", "--- predicted", f"+++ {diffs.title(self.observation._record)}"]
             lines.append(diffs.changed(self._changes))
@@ -157,7 +157,7 @@ def compare(
     check_options(stage, timeout)
     if type(seed) is not int or seed < 0:
         raise InputError(f"The seed must be a whole number from 0 up, not {seed!r}.")
-    subject = subjects.identify(program)
+    subject = subjects.identify(program, as_program=True)
     if is_compiled(subject):
         raise InputError("This is XLA's side of a comparison. Give the program itself, and this with dump= or --dump.")
     where: dict[str, Any] = {"python": python, "devices": devices, "timeout": timeout}

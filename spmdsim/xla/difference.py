@@ -10,16 +10,20 @@ from spmdsim._util.notebook import Displayable
 from spmdsim.analysis.diff import Decisions, Resized, changes
 from spmdsim.errors import InputError
 from spmdsim.records.collective import Collectives
+from spmdsim.records.gaps import gaps_in, is_cut_short
 from spmdsim.report import diffs, stored
 from spmdsim.xla import subjects
 from spmdsim.xla.jobs import back_end, check_options, plan_for
-from spmdsim.xla.observation import gaps_in, is_compiled, observe
+from spmdsim.xla.observation import is_compiled, observe
 
 FORMAT_VERSION = 1
 
 
 class Diff(Displayable):
-    """True if any collective was added, removed or resized. Each variant after the first is set against the first."""
+    """True if any collective was added, removed or resized, or if a side is cut short, so that nobody can tell.
+
+    Each variant after the first is set against the first.
+    """
 
     def __init__(self, names: Sequence[str], variants: Sequence[Decisions], *, counts: bool = True) -> None:
         self._names, self._variants = list(names), list(variants)
@@ -77,7 +81,7 @@ class Diff(Displayable):
         return super()._repr_html_() if self and len(self._changes) == 1 else None
 
     def __bool__(self) -> bool:
-        return any(self._changes)
+        return any(self._changes) or any(is_cut_short(variant.notes) for variant in self._variants)
 
     def __repr__(self) -> str:
         (first, *names), (base, *others) = self._names, self._variants
@@ -93,7 +97,7 @@ class Diff(Displayable):
         if self and len({variant.stage for variant in self._variants}) > 1:
             parts.append("Note: these are different stages. A back end widens, combines and rewrites collectives.")
         for name, variant in zip(self._names, self._variants):
-            parts += [f"Note, of {name}: {gap}" for gap in gaps_in(variant)]
+            parts += [f"Note, of {name}: {gap}" for gap in gaps_in(variant.notes)]
         return "\n\n".join(parts)
 
 

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from spmdsim._util import files
 from spmdsim.errors import InputError
+from spmdsim.frontend.folders import dumps_in
 
 _MODULE = re.compile(r"(?:\d+\.)?(module_\d+\.[^.]+)\.")
 _STAGES = {
@@ -77,7 +78,9 @@ class Dump(NamedTuple):
 
 @dataclass(eq=False)
 class _Module:
-    """The files of one compilation, with when each was written. `name` is like `module_0007.jit_step`."""
+    """The files of one compilation, with when each was written. `name` is like `module_0007.jit_step`,
+    after its subfolder if it lies in one.
+    """
 
     name: str
     written: dict[Path, float] = field(default_factory=dict)
@@ -88,7 +91,7 @@ class _Module:
 
     @property
     def function(self) -> str:
-        return self.name.partition(".")[2]
+        return Path(self.name).name.partition(".")[2]
 
     @cached_property
     def original(self) -> Path | None:
@@ -113,6 +116,10 @@ class _Module:
         return _read(next(iter(self.stages.values()), self.original or next(iter(self.written))))
 
     @property
+    def contents(self) -> tuple[str, str]:
+        return Path(self.name).name, self._text
+
+    @property
     def has_several_devices(self) -> bool:
         return bool(_SEVERAL_DEVICES.search(self._text))
 
@@ -122,6 +129,10 @@ class _Module:
         if self.stages and _is_whole(self._text):
             return bool(_COMMUNICATES.search(self._text))
         return self.has_several_devices or bool(_COMMUNICATES.search(self._text))
+
+
+def holds_output(folder: Path) -> bool:
+    return any(stage.search(path.name) for path in dumps_in(folder, "*.txt") for stage in _STAGES.values())
 
 
 def find(folder: Path, stage: str | None, wanted: str | None) -> Dump:
@@ -141,9 +152,10 @@ def find(folder: Path, stage: str | None, wanted: str | None) -> Dump:
 
 def _modules_in(folder: Path) -> list[_Module]:
     modules: dict[str, _Module] = {}
-    for path in sorted(folder.glob("*.txt")):
-        if (found := _MODULE.match(path.name)) and path.is_file():
-            modules.setdefault(found[1], _Module(found[1])).written[path] = path.stat().st_mtime
+    for path in dumps_in(folder, "*.txt"):
+        if found := _MODULE.match(path.name):
+            name = path.with_name(found[1]).relative_to(folder).as_posix()
+            modules.setdefault(name, _Module(name)).written[path] = path.stat().st_mtime
     if not modules:
         raise InputError(
             f"{folder} holds no HLO that XLA dumped. Run the program with XLA_FLAGS='--xla_dump_to={folder} "
@@ -164,9 +176,10 @@ def _of_the_last_run(modules: list[_Module]) -> list[_Module]:
 def _choose(modules: list[_Module], wanted: str | None, folder: Path) -> _Module:
     if named_in_full := [module for module in modules if module.name == wanted]:
         return named_in_full[0]
-    current = _of_the_last_run(modules)
+    subfolders = {Path(module.name).parent for module in modules}
+    current = [m for each in subfolders for m in _of_the_last_run([m for m in modules if Path(m.name).parent == each])]
     if wanted:
-        exact = [module for module in modules if {wanted, f"jit_{wanted}"} & {*module.name.split(".")}]
+        exact = [module for module in modules if {wanted, f"jit_{wanted}"} & {*Path(module.name).name.split(".")}]
         if not (fitting := exact or [module for module in modules if wanted in module.name]):
             raise InputError(f"{folder} has no module called {wanted}. Choose from {_listed(modules)}.")
     else:
@@ -178,6 +191,7 @@ def _choose(modules: list[_Module], wanted: str | None, folder: Path) -> _Module
         )
     if not wanted and (functions := {module.function for module in chosen if module.may_communicate}):
         chosen = [module for module in chosen if module.function in functions]
+    chosen = list({module.contents: module for module in chosen}.values())  # Each host dumps the same.
     if len(chosen) > 1:
         raise InputError(f"{folder} holds several programs: {_listed(chosen)}. Name one with module= or --module.")
     return chosen[0]

@@ -39,6 +39,9 @@ def obstacle(program: Program) -> str:
         return "The program takes or gives a tuple, which cannot be handed to a child process."
     try:
         check_fits(program.module, 4, None)  # each side holds the arrays, and copies of them in transit
+        for op in program.module.walk():
+            if op.name == "constant":
+                op.attrs.value.array()  # A dump may have left its numbers out.
     except Error as error:
         return str(error)
     return ""

@@ -18,10 +18,12 @@ from typing import Any
 from spmdsim._util import files
 from spmdsim.compiler.options import PLATFORMS, Flags, checked_flags
 from spmdsim.errors import InputError, UnsupportedError
+from spmdsim.frontend.load import load
 from spmdsim.frontend.lowering import platform_name
 from spmdsim.frontend.program import Program
 from spmdsim.frontend.script import Script
 from spmdsim.plan import Plan, implied_platform, predict
+from spmdsim.records.gaps import gaps_in
 from spmdsim.runtime.host_devices import check_device_count
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.verify.reference import runnable
@@ -78,16 +80,24 @@ def job_for(
         raise UnsupportedError(f"{_NO_TPU}. Predict its collectives, or give a dump from a TPU.")
     if isinstance(subject, Script):
         with _lowered_in_a_child(subject, args, kwargs, platform, python, devices, timeout) as (child, lowered):
-            job = Job(child, lowered.text, timeout, flags=lowered.flags | given)
+            text, notes = lowered.text, tuple[str, ...]()
+            if lowered.saved is not None or (partitions_of(text) == 1 and "sdy.mesh" in text):
+                program = load(lowered.saved or text)  # which counts the devices of its mesh
+                text, notes = subjects.module_text(program), _gaps(program)
+            job = Job(child, text, timeout, flags=lowered.flags | given, notes=notes)
             yield _on(platform or _or_the_projects(lowered.platform), job)
         return
     program = subjects.program_of(subject, args, kwargs, platform)
     own, flags = _or_the_projects(program.platform), dict(program.compiler_options)
     if isinstance(subject, Plan):
         own, flags = subject._prediction.options.platform, dict(subject._prediction.options.given)
-    text, notes = subjects.module_text(program), tuple(subjects.unheeded(subject, program, args, kwargs))
+    text, notes = subjects.module_text(program), (*subjects.unheeded(subject, program, args, kwargs), *_gaps(program))
     with borrow(python) as child:
         yield _on(platform or own, Job(child, text, timeout, flags=flags | given, program=program, notes=notes))
+
+
+def _gaps(program: Program) -> tuple[str, ...]:
+    return tuple(gaps_in(program.caveats))
 
 
 def _or_the_projects(lowered_for: str) -> str:
@@ -118,7 +128,7 @@ def plan_for(
     if isinstance(subject, Script):
         with _lowered_in_a_child(subject, args, kwargs, platform, python, devices, timeout) as (_, lowered):
             platform = platform or _or_the_projects(lowered.platform)
-            plan = predict(lowered.text, platform=platform, compiler_options=lowered.flags | flags)
+            plan = predict(lowered.saved or lowered.text, platform=platform, compiler_options=lowered.flags | flags)
     elif isinstance(subject, Plan):
         plan, own, prediction = subject, dict(subject._prediction.options.given), subject._prediction
         platform = back_end(platform) or prediction.options.platform

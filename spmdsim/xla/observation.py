@@ -21,11 +21,11 @@ from spmdsim.analysis.diff import Decisions
 from spmdsim.errors import Error, InputError, RunError
 from spmdsim.plan import Plan
 from spmdsim.records.collective import Collectives
+from spmdsim.records.gaps import gaps_in, is_cut_short
 from spmdsim.report import diffs, saving, snapshots, stored
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.xla import dumps, hlo, subjects
 from spmdsim.xla.child import DEFAULT_TIMEOUT, Outcome, Python
-from spmdsim.xla.hlo.reader import CUT_SHORT, INCOMPLETE
 from spmdsim.xla.jobs import Job, back_end, check_options, job_for
 
 LAST_RESORT = "XLA replicated a whole array as a last resort"
@@ -89,7 +89,7 @@ class Observation:
         path = files.as_path(path)
         if (suffix := path.suffix.lower()) not in (".json", snapshots.SUFFIX):
             raise InputError(f"Cannot save an observation as {path}. Name a .json or a {snapshots.SUFFIX} file.")
-        if suffix != ".json" and (gaps := gaps_in(self._record)):
+        if suffix != ".json" and (gaps := gaps_in(self.caveats)):
             raise InputError(f"A snapshot has no place for caveats. Save a .json record instead. {gaps[0]}")
         saving.save({path: stored.dumps(self.to_json()) if suffix == ".json" else snapshots.to_text(self._decisions)})
 
@@ -133,7 +133,7 @@ def observe(
                 "This is compiled already, so arguments, python= and compiler_options= have no use. Leave them out."
             )
         found = _on_platform(_read(subject, stage, given, module), back_end(platform))
-        if stage and CUT_SHORT in found.caveats:
+        if stage and is_cut_short(found.caveats):
             raise InputError(
                 f"{found.module or 'The HLO'} is cut short, so it is not XLA's {stage} program. "
                 "Give the whole dump, or ask for no stage to see what there is of it."
@@ -145,11 +145,6 @@ def observe(
     with job_for(subject, args, kwargs, platform=platform, compiler_options=compiler_options, **where) as job:
         stage = stage or own_stage(subject)
         return from_outcome(job.compile(stage), stage, job, given)
-
-
-def gaps_in(record: Decisions) -> list[str]:
-    """The reasons why XLA's program may have more collectives than are listed."""
-    return [note for note in record.notes if INCOMPLETE in note]
 
 
 def own_stage(subject: Any) -> str:

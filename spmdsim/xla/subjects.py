@@ -10,24 +10,36 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from spmdsim._util import files
 from spmdsim.analysis.diff import Decisions
 from spmdsim.compiler.options import PLATFORMS
 from spmdsim.errors import InputError, UnsupportedError
-from spmdsim.frontend import stages
+from spmdsim.frontend import folders, stages
 from spmdsim.frontend.captures import COPIED
 from spmdsim.frontend.convention import keywords
+from spmdsim.frontend.hlo import module_proto
 from spmdsim.frontend.load import load, unheeded_shardings
 from spmdsim.frontend.program import Program
 from spmdsim.frontend.script import Script
-from spmdsim.ir import write
+from spmdsim.ir import Literal, write
 from spmdsim.ir.bindings import BYTECODE_MAGIC
+from spmdsim.ir.syntax import parse_type
 from spmdsim.plan import Plan, implied_platform
 from spmdsim.report import snapshots, stored
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.parse import checked_mesh, parse_mesh
-from spmdsim.xla.hlo import looks_like_hlo, out_of_log
+from spmdsim.xla import dumps
+from spmdsim.xla.hlo import looks_like_hlo, out_of_log, parse
+
+_SIGNS_OF_A_GLOBAL_PROGRAM = (
+    "sharding={devices=",
+    "sharding={mesh[",
+    "xla.sdy.sharding",
+    '_target="Sharding"',
+    "ToLocalShape",
+)
 
 
 class Hlo(NamedTuple):
@@ -43,8 +55,11 @@ class Folder(NamedTuple):
     path: Path
 
 
-def identify(subject: Any) -> Script | Hlo | Folder | Decisions | Any:
-    """Text and paths by what they hold. Anything else, StableHLO included, is returned for the front end to load."""
+def identify(subject: Any, *, as_program: bool = False) -> Script | Hlo | Folder | Decisions | Any:
+    """Text and paths by what they hold. A program, in any form, is returned for the front end to load.
+
+    A folder of dumps, and HLO with no sign of its stage, are XLA's output unless they are wanted `as_program`.
+    """
     name, data = "", subject
     if files.is_path(subject):
         name = os.fsdecode(subject)
@@ -52,12 +67,15 @@ def identify(subject: Any) -> Script | Hlo | Folder | Decisions | Any:
             return script
         if os.path.isfile(stage := os.path.join(name, f"{stages.NAMES[0]}.mlir")):
             raise InputError(f"{name} is a folder of stages. Name one of them, such as {stage}.")
-        if os.path.isdir(name):
-            return Folder(Path(name))
-        if name.endswith(".pb"):
-            raise InputError(f"{name} is a protocol buffer. Dump with --xla_dump_hlo_as_text, and give the .txt file.")
+        if os.path.isdir(folder := Path(name)):
+            is_program = (as_program or not dumps.holds_output(folder)) and folders.holds_programs(folder)
+            return subject if is_program else Folder(folder)
         data = files.read_bytes(name)
     if not isinstance(data, str | bytes) or (isinstance(data, bytes) and BYTECODE_MAGIC in data):
+        return subject
+    if isinstance(data, bytes) and module_proto(data):
+        if "after_optimizations" in name:
+            raise InputError(f"{name} is a protocol buffer. Dump with --xla_dump_hlo_as_text, and give the .txt file.")
         return subject
     text = files.decode(data) if isinstance(data, bytes) else files.plain(data)
     if name.endswith(snapshots.SUFFIX) or snapshots.looks_like_snapshot(text):
@@ -70,7 +88,19 @@ def identify(subject: Any) -> Script | Hlo | Folder | Decisions | Any:
     if is_mlir:
         return subject
     text = out_of_log(text)
-    return Hlo(text, name) if looks_like_hlo(text) or name.endswith(".hlo") else subject
+    is_output = (looks_like_hlo(text) or name.endswith(".hlo")) and not _is_program(text, as_program)
+    return Hlo(text, name) if is_output else subject
+
+
+def _is_program(hlo: str, if_in_doubt: bool) -> bool:
+    if "is_scheduled=true" in hlo or re.search(r"ENTRY \S*_spmd\b", hlo):
+        return False
+    try:
+        module = parse(hlo)
+    except InputError:  # Whoever reads it next says so, with the file's name.
+        return False
+    is_global = any(sign in text for text in module.texts() for sign in _SIGNS_OF_A_GLOBAL_PROGRAM)
+    return module.entry is not None and (is_global or if_in_doubt)
 
 
 def warn_of_unused(subject: Any, *, module: str | None = None, devices: int | None = None) -> None:
@@ -109,7 +139,14 @@ def module_text(program: Program) -> str:
     text = "" if program.lowered is None else str(program.lowered.as_text(debug_info=True))
     if text and "jax.uses_shape_polymorphism = true" not in text:
         return text
-    return write.to_text(module, locations=True).replace(f"@{module.entry}(", "@main(")
+    text = write.to_text(module, locations=True).replace(f"@{module.entry}(", "@main(")
+    return re.sub(r"dense_resource<__elided__> : (tensor<[^ ]*>)", _stand_in, text)
+
+
+def _stand_in(elided: re.Match[str]) -> str:
+    """Dumps leave out large constants. What XLA decides depends only on their not being all one number."""
+    type = parse_type(elided[1])
+    return Literal.of(np.resize(np.array([1, 0], type.numpy), type.shape)).text()
 
 
 def as_mesh(mesh: Any) -> Mesh | None:

@@ -20,12 +20,14 @@ import functools
 import importlib.metadata
 import operator
 import os
+import pathlib
 import pickle
 import queue
 import runpy
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -91,16 +93,25 @@ def lower(path: str, name: str, inputs: str = "", platform: str | None = None) -
     program = getattr(program, "lowered", None) or getattr(program, "traced", program)  # Flax's and Equinox's own
     if isinstance(program, jax.stages.Traced):
         program = program.lower(lowering_platforms=(platform or "cpu",))
+    saved: str | bytes | None = None
+    text, platforms, flags = "", [platform or "cpu"], ()
     if isinstance(program, jax.stages.Lowered):
         _LOWERED.append(program)
         lowering: Any = program._lowering
         text, platforms, flags = program.as_text(debug_info=True), lowering._platforms, lowering._compiler_options_kvs
     elif isinstance(program, jax.export.Exported):
-        text, platforms, flags = program.mlir_module(), program.platforms, ()
+        text, platforms = program.mlir_module(), [*program.platforms]
+    elif isinstance(program, str | bytes | os.PathLike):
+        saved = os.fspath(program)
+    elif type(program).__name__ == "Plan":
+        with tempfile.TemporaryDirectory() as stages:
+            program.save(os.path.join(stages, ""))
+            saved = pathlib.Path(stages, "0-input.mlir").read_bytes()
     else:
         raise TypeError(f"{name} gave a {type(program).__name__}; it should return `jax.jit(f).lower(*args)`")
     return {
         "module": text,
+        "saved": saved,
         "platform": min(platforms),
         "flags": dict(flags),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),

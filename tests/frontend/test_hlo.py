@@ -1,6 +1,7 @@
 """HLO from before partitioning, and folders of dumps."""
 
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +101,46 @@ def test_a_folder_that_jax_dumped(tmp_path):
     with pytest.raises(spmdsim.Error, match=r"(?s)holds 2 programs.*jit_turn"):
         spmdsim.predict(tmp_path / "two")
     with pytest.raises(spmdsim.Error, match="JAX_DUMP_IR_TO"):
-        spmdsim.predict(tmp_path)
+        spmdsim.predict(Path(__file__).parent)
+
+
+def test_a_step_with_a_private_name_or_in_a_subfolder_is_not_passed_over(tmp_path):
+    script = SCRIPT.replace("def turn", "def _normal").replace(
+        "for name", "x.sum(0)\nfor name"
+    )  # JAX has a _normal too.
+    flags = "--xla_dump_to=hlo --xla_dump_hlo_to_subfolder"
+    python("-c", script, "_normal", folder=tmp_path, JAX_DUMP_IR_TO="ir", XLA_FLAGS=flags, JAX_NUM_CPU_DEVICES="4")
+    assert spmdsim.predict(tmp_path / "ir").name == spmdsim.predict(tmp_path / "hlo").name == "_normal"
+    assert spmdsim.observe(tmp_path / "ir").collectives.counts() == {"collective_permute": 1}
+    assert spmdsim.observe(tmp_path / "hlo", module="_normal").collectives.counts() == {"collective_permute": 1}
+    with pytest.raises(spmdsim.InputError, match="several programs"):
+        spmdsim.observe(tmp_path / "hlo")
+
+
+@pytest.mark.parametrize("out", [None, grid.named("x")], ids=["a donor", "an alias"])
+def test_donation_survives_in_text_and_in_a_proto(out):
+    state = [grid.arg((64, 64), "x")] * 3
+    lowered = jax.jit(lambda ws, b: [w + b for w in ws], donate_argnums=0, out_shardings=out).lower(state, state[0])
+    for hlo in lowered.as_text("hlo"), lowered.compiler_ir("hlo").as_serialized_hlo_module_proto():
+        assert spmdsim.predict(hlo).memory.donated_bytes == spmdsim.predict(lowered).memory.donated_bytes > 0
+
+
+@pytest.mark.parametrize("name", ["*before_optimizations.txt", "*before_optimizations.hlo.pb", "the folder"])
+def test_what_is_predicted_can_be_compared_and_diffed(dump, name):
+    program = next(dump.glob(name), dump)
+    assert spmdsim.compare(program, numbers=False).collectives_agree
+    if program != dump:
+        assert not spmdsim.diff(program, LOWERED)
+
+
+def test_no_check_passes_on_a_module_that_is_cut_short(text, tmp_path):
+    plan = spmdsim.predict(cut := text[: re.search(r"(?s)ENTRY .*?parameter\(1\)[^\n]*\n", text).end()])
+    plan.save(tmp_path / "plan.json")
+    assert not plan.collectives and spmdsim.diff(plan, plan) and spmdsim.diff(tmp_path / "plan.json", plan)
+    assert plan.verify().status == spmdsim.compare(cut).status == "inconclusive"
+    for of in "xla", "prediction":
+        with pytest.raises(AssertionError, match="cut short"):
+            spmdsim.testing.assert_no_collectives(cut, of=of)
 
 
 def test_a_broadcast_that_expands_a_dimension_is_not_folded_twice(tmp_path):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from plan_kit import X, summing_plan
@@ -228,3 +229,59 @@ def test_a_saved_collective_must_stay_within_its_grid(plan):
 def test_a_module_copied_from_a_terminal(plan):
     coloured = plan.annotated.replace("stablehlo.reduce", "\x1b[1;32mstablehlo.reduce\x1b[0m")
     assert coloured != plan.annotated and spmdsim.predict(coloured).collectives == plan.collectives
+
+
+GATHERS = """module attributes {MODULE} {
+  MESH
+  func.func @main(%x: tensor<64xf32> {ARGUMENT}) -> (tensor<64xf32> {RESULT}) {
+    %0 = stablehlo.negate %x {OP} : tensor<64xf32>
+    return %0 : tensor<64xf32>
+  }
+}"""
+SHARDY = {
+    "MESH": 'sdy.mesh @mesh = <["a"=8]>',
+    "ARGUMENT": 'sdy.sharding = #sdy.sharding<@mesh, [{"a"}]>',
+    "RESULT": "sdy.sharding = #sdy.sharding<@mesh, [{}]>",
+}
+
+
+def gathering(**parts):
+    return re.sub("MODULE|MESH|ARGUMENT|RESULT|OP", lambda part: parts.get(part[0], ""), GATHERS)
+
+
+def hidden(name, text):
+    escaped = text.replace('"', r"\22")
+    return f'mhlo.frontend_attributes = {{xla.sdy.{name} = "{escaped}"}}'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        gathering(**SHARDY, MODULE="mhlo.num_partitions = 1 : i32"),
+        gathering(**{part: SHARDY[part].replace("@mesh", 'mesh<["a"=8]>') for part in ("ARGUMENT", "RESULT")}),
+        gathering(ARGUMENT='mhlo.sharding = "{devices=[8]<=[8]}"', RESULT='mhlo.sharding = "{replicated}"'),
+        gathering(
+            MODULE=hidden("meshes", '{mesh = #sdy.mesh<["a"=8]>}'),
+            **{part: hidden("sharding", SHARDY[part].partition(" = ")[2]) for part in ("ARGUMENT", "RESULT")},
+        ),
+    ],
+    ids=["one partition", "inline mesh", "GSPMD", "PyTorch/XLA"],
+)
+def test_a_module_has_the_devices_of_its_shardings(text):
+    for found in spmdsim.predict(text), spmdsim.observe(text):
+        assert [(c.kind, c.group_size) for c in found.collectives] == [("all_gather", 8)]
+
+
+def test_another_vendors_attributes_mean_nothing(monkeypatch):
+    notes = 'npu.role = #npu.role<input, "a>b", (d0) -> (d0)>, npu.t = !npu.tile<8>, '
+    notes += "npu.all = [#npu<tile 8>, #other.flag]"
+    text = gathering(**SHARDY | {"ARGUMENT": f"{SHARDY['ARGUMENT']}, {notes}"}, OP=notes, MODULE="npu.chip = #chip")
+    text = "#chip = #npu.chip<\n[8, 8]>\n" + text.replace("64xf32>", "64xf32, #npu.layout<row>>")
+    for found in spmdsim.predict(text), spmdsim.observe(text):
+        assert found.collectives.counts() == {"all_gather": 1}
+    with mlir.make_ir_context() as context, monkeypatch.context() as patch:
+        patch.setattr(context, "allow_unregistered_dialects", True)
+        module = mlir.ir.Module.parse(f"func.func @main(%x: tensor<4xf32> {{{notes}}}) {{ return }}")
+        bytecode = io.BytesIO()
+        module.operation.write_bytecode(bytecode)
+    assert spmdsim.predict(module).partitioned == spmdsim.predict(bytecode.getvalue()).partitioned

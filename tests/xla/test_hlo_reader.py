@@ -208,7 +208,6 @@ def test_an_excerpt_is_read_with_a_caveat():
         (hlo(GATHER, header="num_partitions=16"), "for 16 devices"),
         (hlo("  %c = f32[] call(%p), to_apply=%gone"), "%gone"),
         (hlo("  %c = f32[] call(%p), to_apply=%main_spmd"), "in a circle"),
-        (hlo("  %n = f32[4,8] negate(%p), sharding={devices=[8,1]<=[8]}").replace("_spmd", ""), "before partitioning"),
     ],
 )
 def test_bad_hlo_gets_a_message(text, message):

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
+from spmdsim.analysis.explain.inferred import origin_of_result
 from spmdsim.analysis.names import at_line, axes_of, constraints, result_names
 from spmdsim.analysis.op_names import constraint_called
 from spmdsim.compiler.prediction import Prediction
@@ -25,6 +26,7 @@ class Origins:
     def __init__(self, prediction: Prediction, skip: frozenset[str]) -> None:
         self._asked, self._annotated = prediction.program.module.main, prediction.annotated.module
         self._causes, self._skip = prediction.annotated.causes, skip
+        self._program = prediction.program.module
         self._results = result_names(prediction)
 
     def story(self, title: str, value: Value) -> str:
@@ -60,12 +62,24 @@ class Origins:
         if cause.kind == "argument" and cause.index is not None:
             origin = f"from argument {self._argument(cause.index)}"
         elif cause.kind == "result" and cause.index is not None:
+            if inferred := self._inferred(cause.index):
+                return f"from {inferred}"
             origin = f"from the out_shardings of {self._results[cause.index]}"
         elif cause.kind == "constraint":
             origin = f"from {self._constraint(cause.source)}"
         else:
             origin = f"from the {cause.kind}{at_line(cause.source, self._skip)}"
         return origin + (", carried backwards" if chain[0].kind == "backward" else "")
+
+    def _inferred(self, result: int) -> str:
+        """What gave a result its sharding, if that was settled before any `out_shardings` had a say."""
+        if (origin := origin_of_result(self._program, result)) is None:
+            return ""
+        if origin in self._asked.body.args:
+            return f"argument {self._argument(self._asked.body.args.index(origin))}"
+        if origin.op and origin.op.name == "sdy.manual_computation":
+            return f"the shard_map{at_line(origin.op.loc.source, self._skip)}"
+        return self._constraint(origin.op.loc.source) if origin.op else ""
 
     def _constraint(self, source: Source) -> str:
         return f"the {constraint_called(source)}{at_line(source, self._skip)}"
@@ -82,8 +96,10 @@ class Origins:
             return f"replicated by {self._constraint(written.loc.source)}"
         if value in self._given and self._asked.body.args[self._given[value]].sharding:
             return f"replicated, as argument {self._argument(self._given[value])} is given"
-        fixed = (result for result, asked in zip(self._causes.results, self._asked.result_shardings) if asked)
-        return "replicated by out_shardings" if value.op is None and value in fixed else "replicated"
+        results = self._causes.results
+        if value.op is None and value in results and self._asked.result_shardings[index := results.index(value)]:
+            return f"replicated, like {like}" if (like := self._inferred(index)) else "replicated by out_shardings"
+        return "replicated"
 
     @cached_property
     def _constraints(self) -> dict[Value, Op]:

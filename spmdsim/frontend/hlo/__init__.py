@@ -15,11 +15,12 @@ from typing import Any
 from spmdsim.errors import InputError
 from spmdsim.frontend import child
 from spmdsim.frontend.hlo import ops, shardy, text
-from spmdsim.ir import Location, Module, bindings, read, write
+from spmdsim.ir import NO_ATTRS, Function, Location, Module, bindings, read, write
+from spmdsim.records import gaps
 from spmdsim.records.source import Caveat, Source
 
 _CUT_SHORT = Caveat(
-    "The HLO is cut short, and only the part that is there was predicted. "
+    f"{gaps.CUT_SHORT}, and only the part that is there was predicted. "
     "The rest has collectives of its own, and could change these."
 )
 
@@ -35,12 +36,23 @@ def from_text(given: str, name: str = "") -> tuple[Module, tuple[Caveat, ...]]:
 
     for op in module.walk():
         op.loc = Location(source_of, op.loc)
-    return _restored(module, tidy.header, parsed.context), (_CUT_SHORT,) * tidy.is_cut
+    return _restored(module, tidy.header, parsed.context), (_CUT_SHORT,) if tidy.is_cut else ()
 
 
 def from_proto(data: bytes) -> Module:
-    parsed = bindings.parse(child.hlo_to_text(module_proto(data), "hlo-proto"))
-    return _restored(read.read(parsed), text.Header(), parsed.context)
+    converted = child.hlo_to_text(module_proto(data), "hlo-proto")
+    parsed, header = bindings.parse(converted), text.Header(donated=text.donated_in(converted.partition("\n")[0]))
+    return _restored(read.read(parsed), header, parsed.context)
+
+
+def as_lowered(module: Module, context: Any) -> Module:
+    """StableHLO that is ready for XLA, as PyTorch/XLA writes it, hides Shardy's annotations just as HLO does."""
+    if not shardy.hides_meshes(module):
+        return module
+    callees_first = dict(reversed(ops.called_functions(module).items()))
+    return _restored(
+        dataclasses.replace(module, functions=callees_first), text.Header(module.partitions, module.replicas), context
+    )
 
 
 def module_proto(data: bytes) -> bytes:
@@ -74,5 +86,11 @@ def _restored(module: Module, header: text.Header, context: Any) -> Module:
     except (LookupError, ValueError) as error:
         raise InputError(f"The HLO's shardings do not fit together ({error}). Give it as XLA wrote it.") from None
     module = dataclasses.replace(module, functions=ops.called_functions(module), replicas=header.replicas)
+    _mark_donated(module.main, header.donated)
     write.to_mlir(module)  # HLO's parser has not looked inside the shardings.
     return module
+
+
+def _mark_donated(main: Function, donated: frozenset[int]) -> None:
+    given = enumerate(main.arg_attrs or [NO_ATTRS] * len(main.body.args))
+    main.arg_attrs = [attrs.replace(**{"jax.buffer_donor": True}) if i in donated else attrs for i, attrs in given]

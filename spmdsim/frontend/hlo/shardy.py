@@ -41,7 +41,7 @@ _KEEP_THEIR_SHARDINGS = re.compile(r"send|recv|after_all|xla_(ffi_)?python_\w+_c
 def restored(module: Module, header: Header, context: Any) -> Module:
     """`context` is MLIR's, for parsing. Raises a LookupError or a ValueError if the annotations are damaged."""
     texts = {attrs.get(_HLO) for attrs in _all_attrs(module)} - {None, "{replicated}"}
-    if texts and not any(map(named.is_named, texts)) and not _hidden(module.attrs, "meshes"):
+    if texts and not any(map(named.is_named, texts)) and not hides_meshes(module):
         tiled = (math.prod(integers(counts)) for text in texts for counts in re.findall(r"devices=\[(.*?)\]", text))
         _fix_what_xla_may_not_choose(module.main, header)
         return dataclasses.replace(module, attrs=NO_ATTRS, partitions=max([header.partitions, *tiled]))
@@ -51,6 +51,10 @@ def restored(module: Module, header: Header, context: Any) -> Module:
     meshes = tuple(dict.fromkeys([*restorer.meshes.values(), *module.meshes, *restorer.used]))
     partitions = max([header.partitions, *(mesh.size for mesh in meshes)])
     return dataclasses.replace(module, attrs=NO_ATTRS, meshes=meshes, partitions=partitions)
+
+
+def hides_meshes(module: Module) -> bool:
+    return bool(_hidden(module.attrs, "meshes"))
 
 
 def _all_attrs(module: Module) -> Iterator[Attrs]:

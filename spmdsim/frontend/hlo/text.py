@@ -32,12 +32,13 @@ _BEFORE = "To predict, give the dump's `before_optimizations.txt`, or save `jax.
 
 
 class Header(NamedTuple):
-    """What the `HloModule` line says of the devices, and for each parameter and result whether XLA may shard it."""
+    """The `HloModule` line: the devices, the parameters and results that XLA may shard, and those it may reuse."""
 
     partitions: int = 1
     replicas: int = 1
     free_parameters: tuple[bool, ...] = ()
     free_results: tuple[bool, ...] = ()
+    donated: frozenset[int] = frozenset()
 
 
 class Tidy(NamedTuple):
@@ -57,8 +58,18 @@ def tidied(given: str, name: str) -> Tidy:
         module.setting("replica_count") or 1,
         () if module.is_cut else _flags(module, "parameters"),
         () if module.is_cut else _flags(module, "output"),
+        frozenset() if module.is_cut else donated_in(module.header),
     )
     return Tidy(_written(module), header, module.is_cut, _sources(module, name))
+
+
+def donated_in(header: str) -> frozenset[int]:
+    """From `input_output_alias={ {0}: (3, {}, may-alias) }` and `buffer_donor={ (3, {}) }`.
+
+    With very many arguments XLA takes them as one tuple, and the same one is `(0, {3})`.
+    """
+    settings = " ".join(re.findall(rf"\b(?:input_output_alias|buffer_donor)={_BRACES}", header))
+    return frozenset(int(element or number) for number, element in re.findall(r"\((\d{1,9}), ?\{(\d{0,9})\}", settings))
 
 
 def _sources(module: HloModule, file: str) -> Callable[[int], Source]:

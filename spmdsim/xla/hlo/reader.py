@@ -19,24 +19,21 @@ from functools import cache
 from spmdsim.errors import InputError, UnsupportedError
 from spmdsim.ir.hlo_text import Array, Computation, HloModule, Instruction, arrays
 from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives
+from spmdsim.records.gaps import CUT_SHORT, EXCERPT, INCOMPLETE
 from spmdsim.records.source import Caveat, Source
 from spmdsim.sharding.groups import Groups, Rows
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.xla.hlo.calls import Visit, callees, walk
 from spmdsim.xla.hlo.groups import find_groups, within_limit
 
-INCOMPLETE = "so collectives may be missing"
-"""In each caveat that says so, by which an assertion knows it."""
-EXCERPT = "This is an excerpt of a module: loops around it and calls from it are unknown."
-CUT_SHORT = f"The HLO is cut short, {INCOMPLETE}, and so may the loops around those that are listed."
-
+_EXCERPT = f"{EXCERPT}: loops around it and calls from it are unknown."
+_CUT_SHORT = f"{CUT_SHORT}, {INCOMPLETE}, and so may the loops around those that are listed."
 _SEARCH = 8
 _NAMES_DEVICES = re.compile(r"\b(?:replica_groups|source_target_pairs|channel_id)=")
 _KERNEL_THAT_COMMUNICATES = re.compile("all.?(gather|reduce|to.?all)|reduce.?scatter|nccl|nvshmem", re.IGNORECASE)
 _CONFIGURED_TO_COMMUNICATE = re.compile(r'replica_groups|has_communication\\?": ?true')
 _NAMED_AS_COLLECTIVE = re.compile("all-(gather|reduce|to-all)|reduce-scatter|collective")
 _SPAN_PARTITIONS = ("all_reduce", "all_gather", "reduce_scatter")
-_SIGNS_OF_A_GLOBAL_PROGRAM = ("sharding={devices=", "sharding={mesh[", "xla.sdy.sharding", '_target="Sharding"')
 
 
 def read_collectives(
@@ -49,21 +46,8 @@ def read_collectives(
     reader = _Reader(module, mesh)
     found = Collectives(c for visit in walk(module, arguments) for c in reader.read(visit))
     if module.is_cut or not module.entry:
-        reader.caveats.insert(0, Caveat(CUT_SHORT if module.is_cut else EXCERPT))
-    if module.entry and awaits_partitioning(module):
-        if not found:
-            raise InputError(
-                "This HLO is from before partitioning, so its collectives are yet to be inserted. Give "
-                "`lowered.compile().as_text()`, the dump named after_optimizations, or the Lowered itself."
-            )
-        reader.caveats.append(Caveat(f"This HLO seems to be from before partitioning, {INCOMPLETE}."))
+        reader.caveats.insert(0, Caveat(_CUT_SHORT if module.is_cut else _EXCERPT))
     return found, list(dict.fromkeys(reader.caveats))
-
-
-def awaits_partitioning(module: HloModule) -> bool:
-    if not module.entry or "_spmd" in module.entry.name or "is_scheduled=true" in module.header:
-        return False
-    return any(sign in text for text in module.texts() for sign in _SIGNS_OF_A_GLOBAL_PROGRAM)
 
 
 class _Reader:
@@ -98,11 +82,16 @@ class _Reader:
         groups = self._shared.get(rows) or self._shared.setdefault(rows, self._checked(rows, instruction))
         source = self.module.source(instruction)
         source = source if source.stack else self._nearby_source(instruction, computation)
+        buffer = self._operand_shape(instruction, computation) if kind == "ragged_all_to_all" else None
         return [
-            Collective(kind, array.dtype, array.shape, groups, visit.runs, source, None, self.mesh)
+            Collective(kind, array.dtype, array.shape, groups, visit.runs, source, None, self.mesh).sent_from(buffer)
             for array in moved
             if math.prod(array.shape)
         ]
+
+    def _operand_shape(self, instruction: Instruction, computation: Computation) -> tuple[int, ...] | None:
+        operand = computation.instructions.get(next(iter(instruction.operands), ""))
+        return operand.shape.shape if operand and isinstance(operand.shape, Array) else None
 
     def _check_is_local(self, instruction: Instruction) -> None:
         """What communicates and cannot be listed must not pass for silence."""

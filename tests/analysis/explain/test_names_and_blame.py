@@ -93,3 +93,18 @@ def test_an_escape_in_a_scopes_name_is_shown_and_not_obeyed(tmp_path, capsys):
         texts.append(capsys.readouterr().out)
     for text in texts:
         assert r"\x1b[2Jlayer" in text and "\x1b" not in text and "\x9b" not in text
+
+
+def test_under_explicit_axes_only_out_shardings_that_were_given_are_blamed():
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Explicit,))
+    whole, rows = (jax.ShapeDtypeStruct((8, 8), "float32", sharding=jax.NamedSharding(mesh, P(a))) for a in (None, "a"))
+
+    def step(w, moment):
+        looped = jax.lax.fori_loop(0, 2, lambda _, m: m * 2, moment)
+        return w - jax.nn.relu(moment), looped, w * 2, jax.sharding.reshard(w, P(None, "a")), w + 1
+
+    with jax.set_mesh(mesh):
+        plan = spmdsim.predict(jax.jit(step, out_shardings=(None, None, None, None, P("a"))), whole, rows)
+    told = [plan.explain(f"result[{i}]").partition("\n")[0].partition(": ")[2] for i in range(5)]
+    assert told[:3] == ["@a from argument moment.", "@a from argument moment.", "replicated, like argument w."]
+    assert told[3].startswith("@a from the constraint at") and told[4] == "@a from the out_shardings of result[4]."
