@@ -15,9 +15,9 @@ from spmdsim._util.notebook import Displayable
 from spmdsim._util.settings import settings
 from spmdsim._util.terminal import printable
 from spmdsim.analysis.collectives import collectives
-from spmdsim.compiler.driver import optimized, options_for, predict_program, predict_variant
+from spmdsim.compiler.driver import optimized, options_for, predict_program
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.frontend import named, variants
+from spmdsim.frontend import named
 from spmdsim.frontend.load import load
 from spmdsim.ir import write
 from spmdsim.ir.nodes import Uncopied
@@ -176,9 +176,10 @@ class Plan(Displayable, Uncopied):
         that is inside it: `{"params['layers'][*]['up']": P(None, "model")}`. `mesh` is a new JAX mesh,
         or sizes by axis name.
         """
+        from spmdsim.search.variants import variant
+
         with gc_paused():
-            program = variants.variant(self._prediction.program, in_shardings, out_shardings, mesh)
-            return Plan(predict_variant(program, self._prediction))
+            return Plan(variant(self._prediction, in_shardings, out_shardings, mesh))
 
     def optimized(self) -> Plan:
         """The plan after an accelerator's later rewrites, such as forming reduce-scatters."""

@@ -10,12 +10,13 @@ import jax
 
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim.compiler import versions
+from spmdsim.compiler.lineage import Lineage
 from spmdsim.compiler.options import PLATFORMS, Flags, Options, checked_flags, flags_of_environment
 from spmdsim.compiler.partition import Partitioned, partition
 from spmdsim.compiler.passes import Compilation
 from spmdsim.compiler.pipelines import PIPELINES
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.compiler.propagation import Annotated, propagate, repropagate
+from spmdsim.compiler.propagation import Annotated, propagate
 from spmdsim.compiler.remembered import remembered
 from spmdsim.frontend.program import Program
 from spmdsim.ir import Module
@@ -35,32 +36,16 @@ def options_for(program: Program, platform: str | None = None, flags: Mapping[st
 def predict_program(program: Program, options: Options | None = None) -> Prediction:
     compilation = Compilation(options or options_for(program))
     with gc_paused():
-        return _predicted(program, annotate(program.module, compilation), compilation)
+        annotated = annotate(program.module, compilation)
+        partitioned = split(annotated.module, compilation)
+    guesses = dict.fromkeys((*_doubts(program, compilation.options), *compilation.caveats))
+    return Prediction(program, annotated, partitioned, compilation.options, compilation.lineage, tuple(guesses))
 
 
-def predict_variant(program: Program, earlier: Prediction) -> Prediction:
-    """For the program of an `earlier` prediction under other entry shardings or axis sizes, which saves work."""
-    before, after, main = earlier.program.module.mesh, program.module.mesh, program.module.main
-    if not before or not after or list(before.shape) != list(after.shape):
-        return predict_program(program, earlier.options)
-    with gc_paused():
-        annotated = repropagate(
-            earlier.annotated,
-            arg_shardings=[arg.sharding for arg in main.body.args],
-            result_shardings=main.result_shardings,
-            meshes=None if after is before else {before: after},
-        )
-        return _predicted(
-            program, annotated, Compilation(earlier.options, list(earlier.guesses), lineage=earlier.lineage)
-        )
-
-
-def predict_edited(module: Module, earlier: Prediction) -> Prediction:
-    """For a changed copy of the simplified module that propagation was given in an `earlier` prediction."""
-    problem, compilation = earlier.annotated.problem, Compilation(earlier.options, list(earlier.guesses))
-    with gc_paused():
-        annotated = propagate(module, problem.behaviours, problem.resized)
-        return _predicted(earlier.program.with_module(module), annotated, compilation)
+def predict_annotated(program: Program, annotated: Annotated, earlier: Prediction, lineage: Lineage) -> Prediction:
+    """For a changed form of the program of an `earlier` prediction, which has been propagated already."""
+    partitioned = split(annotated.module, Compilation(earlier.options))
+    return Prediction(program, annotated, partitioned, earlier.options, lineage, earlier.guesses)
 
 
 def on_platform(prediction: Prediction, platform: str) -> Prediction:
@@ -98,12 +83,6 @@ def _optimized(prediction: Prediction) -> Prediction:
     return dataclasses.replace(
         prediction, partitioned=partitioned.rewritten(module, compilation.copies), is_optimized=True
     )
-
-
-def _predicted(program: Program, annotated: Annotated, compilation: Compilation) -> Prediction:
-    partitioned = split(annotated.module, compilation)
-    guesses = dict.fromkeys((*_doubts(program, compilation.options), *compilation.caveats))
-    return Prediction(program, annotated, partitioned, compilation.options, compilation.lineage, tuple(guesses))
 
 
 def _doubts(program: Program, options: Options) -> Iterator[Caveat]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from spmdsim.compiler.propagation import constraints, network, partial_sums, reshards, unreduced
@@ -14,11 +14,9 @@ from spmdsim.compiler.propagation.meshes import Meshes
 from spmdsim.compiler.propagation.network import Network
 from spmdsim.compiler.propagation.solve import solve
 from spmdsim.compiler.versions import Behaviours
-from spmdsim.errors import InputError
 from spmdsim.ir import Block, Function, Module, Op
 from spmdsim.ir.dataflow import remove_dead_code
 from spmdsim.records.source import Caveat
-from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.sharding import Sharding
 
 Given = Sequence[Sharding | None]
@@ -30,13 +28,12 @@ _GUESSES = {
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """What Shardy receives, and its network for the shardings `args` and `results` on the meshes as `resized`."""
+    """What Shardy receives, and its network for the shardings `args` and `results`."""
 
     module: Module
     behaviours: Behaviours
     args: Given
     results: Given
-    resized: Mapping[Mesh, Mesh]
     meshes: Meshes
     net: Network
 
@@ -51,35 +48,22 @@ class Annotated:
     problem: Problem = field(repr=False)
 
 
-def propagate(module: Module, behaviours: Behaviours, resized: Mapping[Mesh, Mesh] | None = None) -> Annotated:
+def propagate(module: Module, behaviours: Behaviours) -> Annotated:
     """Gives every value the sharding that Shardy would. The module has been simplified, and is not changed."""
     if module.per_device:  # It has been partitioned, so there is nothing to propagate.
         nothing = dataclasses.replace(module, functions={module.entry: Function(module.entry, Block(()))})
         return dataclasses.replace(annotate(pose(nothing, behaviours)), module=module)
-    return _finish(annotate(pose(module, behaviours, resized=resized, share=True)), ())
+    return _finish(annotate(pose(module, behaviours, share=True)))
 
 
-def repropagate(
-    annotated: Annotated,
-    *,
-    arg_shardings: Given | None = None,
-    result_shardings: Given | None = None,
-    meshes: Mapping[Mesh, Mesh] | None = None,
-) -> Annotated:
-    """The same program with other shardings for all of its entry's arguments or results, or with other axis sizes.
-
-    `meshes` maps a mesh of `annotated.module` to one with the same names. The shardings may lie on either.
-    """
-    if annotated.module.per_device:
-        raise InputError("The program is already partitioned, so it has no shardings to change. Predict the original.")
+def repropagate(annotated: Annotated, args: Given, results: Given) -> Annotated:
+    """The same program with other shardings for all of its entry's arguments and results."""
     old = annotated.problem
-    args = old.args if arg_shardings is None else arg_shardings
-    results = old.results if result_shardings is None else result_shardings
-    if meshes or list(map(_freedom, args)) != list(map(_freedom, old.args)) or old.net.groups:
-        resized = {before: (meshes or {}).get(now, now) for before, now in old.resized.items()} | dict(meshes or {})
-        new = pose(old.module, old.behaviours, args, results, resized, share=bool(old.net.shared))
-        return _finish(annotate(new), annotated.caveats)
-    return _finish(annotate(dataclasses.replace(old, args=args, results=results)), annotated.caveats)
+    if list(map(_freedom, args)) != list(map(_freedom, old.args)) or old.net.groups:
+        new = pose(old.module, old.behaviours, args, results, share=bool(old.net.shared))
+    else:
+        new = dataclasses.replace(old, args=args, results=results)
+    return _finish(annotate(new))
 
 
 def _freedom(sharding: Sharding | None) -> object:
@@ -92,18 +76,17 @@ def pose(
     behaviours: Behaviours,
     args: Given | None = None,
     results: Given | None = None,
-    resized: Mapping[Mesh, Mesh] | None = None,
     *,
     share: bool = False,
 ) -> Problem:
     """Shardy's import, for a module that has been through HLO. For `share`, see `build`."""
-    main, meshes = module.main, Meshes(module.meshes, resized or {}, keep_priorities=not behaviours.drops_priorities)
+    main, meshes = module.main, Meshes(module.meshes, keep_priorities=not behaviours.drops_priorities)
     args = [arg.sharding for arg in main.body.args] if args is None else args
     results = (main.result_shardings or [None] * len(main.body.returns)) if results is None else results
     net = build(main.body, args, meshes, behaviours, share)
     constraints.apply(net, behaviours)
     net.number()
-    return Problem(module, behaviours, args, results, resized or {}, meshes, net)
+    return Problem(module, behaviours, args, results, meshes, net)
 
 
 def annotate(problem: Problem) -> Annotated:
@@ -117,15 +100,13 @@ def annotate(problem: Problem) -> Annotated:
         seeds[edge.slots[-1]] = sharding and problem.meshes.normal(sharding)
     solution = solve(net, seeds)
     if any(solution.shardings[slot] for slot in net.shared):
-        return annotate(pose(module, problem.behaviours, problem.args, problem.results, problem.resized))
+        return annotate(pose(module, problem.behaviours, problem.args, problem.results))
     exporter = Exporter(net, solution.shardings)
     body, results = exporter.entry()
-    main = dataclasses.replace(module.main, body=body, result_shardings=results)
-    partitions = max((mesh.size for mesh in problem.resized.values()), default=module.partitions)
-    module = dataclasses.replace(
-        module, functions=module.functions | {module.entry: main}, meshes=problem.meshes.kept, partitions=partitions
+    module = dataclasses.replace(module.with_main(body=body, result_shardings=results), meshes=problem.meshes.kept)
+    return Annotated(
+        module, tuple(dict.fromkeys(map(_guessed, net.guessed))), Causes(module.main, exporter, solution), problem
     )
-    return Annotated(module, tuple(map(_guessed, net.guessed)), Causes(main, exporter, solution), problem)
 
 
 def _results(main: Function, args: Given, results: Given, behaviours: Behaviours) -> Given:
@@ -151,11 +132,11 @@ def settle(annotated: Annotated) -> None:
         remove_dead_code(main.body)
 
 
-def _finish(annotated: Annotated, caveats: tuple[Caveat, ...]) -> Annotated:
+def _finish(annotated: Annotated) -> Annotated:
     settle(annotated)
     if _has_unreduced(annotated.problem):
         partial_sums.spell_out(annotated.module.main.body)
-    return dataclasses.replace(annotated, caveats=tuple(dict.fromkeys((*caveats, *annotated.caveats))))
+    return annotated
 
 
 def _guessed(op: Op) -> Caveat:

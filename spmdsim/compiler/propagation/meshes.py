@@ -8,23 +8,19 @@ XLA: `dedup_meshes.cc`. Shardy: `remove_size_one_axes.cc`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from spmdsim.errors import InputError
 from spmdsim.sharding.axes import Axes, in_mesh_order, merged
-from spmdsim.sharding.mesh import Axis, Mesh
+from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.placement import axes_of_digit
 from spmdsim.sharding.sharding import Dim, Sharding
 
 
 class Meshes:
-    """`resized` puts a mesh with the same names and other sizes in the place of one of the module's."""
-
-    def __init__(self, meshes: Sequence[Mesh], resized: Mapping[Mesh, Mesh], *, keep_priorities: bool) -> None:
-        self._resized, self._keep_priorities = resized, keep_priorities
+    def __init__(self, meshes: Sequence[Mesh], *, keep_priorities: bool) -> None:
+        self._keep_priorities = keep_priorities
         self._main: dict[Mesh, Mesh] = {}
         self._known: dict[Sharding, Sharding] = {}
-        meshes = [resized.get(mesh, mesh) for mesh in meshes]
         for mesh in meshes:
             alike = [m for m in meshes if m.shape and (m.size, m.device_ids) == (mesh.size, mesh.device_ids)]
             main = max(alike, key=_preference, default=mesh)
@@ -38,20 +34,13 @@ class Meshes:
 
     def manual_axes(self, names: Iterable[str], mesh: Mesh) -> Axes:
         """The axes of the main mesh that a `shard_map` over `names` of `mesh` is manual over."""
-        if changed := [name for name in names if self._resized.get(mesh, mesh).shape[name] != mesh.shape[name]]:
-            raise InputError(
-                f"The size of axis '{changed[0]}' is built into the body of a shard_map. "
-                "Predict the function again on the new mesh."
-            )
         return self.normal(Sharding(mesh, (), tuple(mesh.axes[name] for name in names))).replicated
 
     def _respelled(self, sharding: Sharding) -> Sharding:
-        mesh = self._resized.get(sharding.mesh, sharding.mesh)
+        mesh = sharding.mesh
         main = self._main.get(mesh, mesh)
 
         def respell(axes: Axes) -> Axes:
-            if mesh is not sharding.mesh:
-                axes = tuple(_resized_axis(axis, mesh) for axis in axes)
             return merged(part for axis in axes for part in axes_of_digit((axis.size, mesh.stride(axis)), main))
 
         dims = []
@@ -73,11 +62,3 @@ def _nest(a: Mesh, b: Mesh) -> bool:
     """Whether each axis of one is a run of parts of the other's: 2 × 4 and 4 × 2 nest, and 2 × 3 and 3 × 2 do not."""
     strides = sorted({mesh.stride(axis) for mesh in (a, b) for axis in mesh.axes.values()})
     return all(outer % inner == 0 for inner, outer in itertools.pairwise(strides))
-
-
-def _resized_axis(axis: Axis, mesh: Mesh) -> Axis:
-    if not axis.whole and mesh.shape[axis.name] != axis.full:
-        raise InputError(
-            f"The program uses {axis}, a part of an axis, so that axis cannot change size. Leave it as it is."
-        )
-    return mesh.axes[axis.name] if axis.whole else axis

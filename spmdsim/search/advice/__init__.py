@@ -3,7 +3,7 @@
     advice = spmdsim.advise(f, *args, target="tpu-v5e", devices=64)
     print(advice[0].code)
 
-`dimensions` finds what can be split, `candidates` proposes layouts, and `search` predicts and prices them.
+`candidates` proposes layouts, and `search` predicts and prices them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from spmdsim._util import limits
+from spmdsim.compiler.driver import predict_program
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.cost.estimate import Cost, cost
@@ -28,6 +29,7 @@ from spmdsim.search.advice.layouts import Space, result_specs
 from spmdsim.search.advice.search import Search, Trial
 from spmdsim.search.advice.suggestion import Advice, Constraint, PlanT, Suggestion
 from spmdsim.search.progress import progress_bar
+from spmdsim.search.trying import edited_program
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.notation import format_type
 from spmdsim.sharding.parse import parse_mesh
@@ -106,9 +108,9 @@ def _machine(space: Space, devices: int | None, sizes: Any) -> tuple[int, Mesh |
 def _suggestion(
     space: Space, trial: Trial, price: Callable[[Prediction], Cost], baseline: Cost, to_plan: Callable
 ) -> Suggestion:
-    """Predicted once more, with the result shardings spelled out as they will be pasted."""
+    """Predicted once more from the start, with the result shardings spelled out as they will be pasted."""
     layout, results = trial.layout, trial.results
-    prediction = space.predict(layout, results)
+    prediction = predict_program(edited_program(space.edit(layout, results), space.given), space.given.options)
     priced = price(prediction)
     sites = [(space.sites[index], spec) for index, spec in layout.added]
     return Suggestion(

@@ -11,8 +11,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from spmdsim.cost.flops import flops
-from spmdsim.search.advice.dimensions import Scheme
 from spmdsim.search.advice.layouts import Layout, Space, dividing
+from spmdsim.search.dimensions import Scheme
 from spmdsim.sharding.arithmetic import factorizations
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec, make_spec, shard_count, spec_axes

@@ -1,6 +1,6 @@
 """A layout is one answer: a mesh, a spec for each argument, constraints to add, and the user's own to remove.
 
-`Space` knows a program well enough to build and predict any layout of it, with no new trace.
+`Space` knows a program well enough to turn any layout of it into an `Edit`.
 """
 
 from __future__ import annotations
@@ -11,16 +11,13 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from spmdsim.analysis.names import argument_names, fold_numbers, helpers
-from spmdsim.compiler.driver import predict_program
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.frontend.program import Program
-from spmdsim.frontend.variants import resharded
-from spmdsim.ir import Location, Module, Op, Value
+from spmdsim.ir import Module, Op, Value
 from spmdsim.ir.ops import MATMULS
 from spmdsim.records.source import Source
-from spmdsim.search.advice.dimensions import Dimension, Dimensions
+from spmdsim.search.dimensions import Dimension, Dimensions
+from spmdsim.search.edits import Edit
 from spmdsim.sharding.mesh import Mesh
-from spmdsim.sharding.sharding import Sharding
 from spmdsim.sharding.spec import Spec, make_spec, shard_count, spec_axes, spec_of
 
 _CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
@@ -37,21 +34,24 @@ class Layout(NamedTuple):
 class Site:
     """A place for a constraint: the result of one line's matmul, in every layer.
 
-    `forward` and `backward` number the program's matmuls. JAX puts a constraint on the value's gradient too, which
-    is the first operand of the backward ones.
+    JAX puts a constraint on the value's gradient too, which is the first operand of the `backward` matmuls.
     """
 
     example: Value
     source: Source
-    forward: list[int] = dataclasses.field(default_factory=list)
-    backward: list[int] = dataclasses.field(default_factory=list)
+    forward: list[Op] = dataclasses.field(default_factory=list)
+    backward: list[Op] = dataclasses.field(default_factory=list)
+
+    @property
+    def values(self) -> list[Value]:
+        return [*(op.result for op in self.forward), *(op.operands[0] for op in self.backward)]
 
 
 class Written(NamedTuple):
     """One of the user's constraints, with its copies in other layers and in the backward pass."""
 
     source: Source
-    locations: set[Location]
+    results: list[Value]
 
 
 class Space:
@@ -61,15 +61,14 @@ class Space:
         self.names = argument_names(given)
         main = given.annotated.module.main
         self.arguments = main.body.args
-        self.dimensions = Dimensions(given.annotated.module, self.names, given.options.behaviours)
+        self.dimensions = Dimensions(given)
         self._helpers = helpers(given)
         self.sites = self._sites()
-        self.written = _written(self.module, self._helpers)
+        self.written = _written(given.annotated.module, self._helpers)
         self.is_manual = any(op.name == "sdy.manual_computation" for op in self.module.walk())
         self.is_explicit = has_explicit_axes(given)
         self.fixed = {i for i, slot in enumerate(given.program.convention.slots) if slot.leaf is None}
         self._ties = self._tie_results(main.body.returns)
-        self._bare: Module | None = None
 
     @property
     def as_written(self) -> Layout:
@@ -99,20 +98,18 @@ class Space:
         groups = [*coarse.values(), *(group for group in fine.values() if group not in coarse.values())]
         return sorted(groups, key=lambda group: -len(group) * self.arguments[group[0]].type.bytes)
 
-    def predict(self, layout: Layout, results: Sequence[Spec] | None = None) -> Prediction:
+    def edit(self, layout: Layout, results: Sequence[Spec] | None = None) -> Edit:
         """`results` fixes every result's spec. Without it, state leaves as it came and propagation decides the rest."""
-        mesh = layout.mesh
-        keeps_mesh = self.given.mesh is not None and list(mesh.shape) == list(self.given.mesh.shape)
-        base = self.module if keeps_mesh else self._without_shardings()
-        arguments = {
-            i: Sharding.of(mesh, *spec) for i, spec in enumerate(layout.arguments) if self.arguments[i].type.is_tensor
-        }
-        specs = self._result_specs(layout, base) if results is None else dict(enumerate(results))
-        outs = {i: Sharding.of(mesh, *spec) for i, spec in specs.items() if base.main.body.returns[i].type.is_tensor}
-        module = resharded(base, mesh, arguments, outs, self._constraints(layout, base))
-        if keeps_mesh and layout.removed:
-            _remove_constraints(module, {place for index in layout.removed for place in self.written[index].locations})
-        return predict_program(self._program(module), self.given.options)
+        keeps_axes = self.given.mesh is not None and list(layout.mesh.shape) == list(self.given.mesh.shape)
+        specs = self._result_specs(layout, keeps_axes) if results is None else dict(enumerate(results))
+        removed = layout.removed if keeps_axes else self.everything_written
+        return Edit(
+            arguments={i: spec for i, spec in enumerate(layout.arguments) if self.arguments[i].type.is_tensor},
+            results={i: specs.get(i) for i, value in enumerate(self.module.main.body.returns) if value.type.is_tensor},
+            changed={value: None for index in removed for value in self.written[index].results},
+            added={value: (spec,) for index, spec in layout.added for value in self.sites[index].values},
+            mesh=layout.mesh,
+        )
 
     def site_specs(self, prediction: Prediction) -> tuple[tuple[int, Spec], ...]:
         """How a prediction shards the value at each site, which is found by its place in the source."""
@@ -121,31 +118,10 @@ class Space:
         found = ((index, results.get((site.source, site.example.shape))) for index, site in enumerate(self.sites))
         return tuple((index, spec_of(value.sharding, value.type.rank)) for index, value in found if value)
 
-    def _program(self, module: Module) -> Program:
-        return self.given.program.with_module(module)
-
-    def _without_shardings(self) -> Module:
-        if self._bare is None:
-            body = self.module.main.body
-            arguments, results = (dict.fromkeys(range(len(values))) for values in (body.args, body.returns))
-            copy = resharded(self.module, self.given.mesh or Mesh({}), arguments, results)
-            _remove_constraints(copy, {place for written in self.written for place in written.locations})
-            self._bare = dataclasses.replace(copy, meshes=())
-        return self._bare
-
-    def _constraints(self, layout: Layout, base: Module) -> dict[Value, Sharding]:
-        matmuls = _matmuls(base) if layout.added else []
-        constraints: dict[Value, Sharding] = {}
-        for index, spec in layout.added:
-            site = self.sites[index]
-            values = [*(matmuls[i].result for i in site.forward), *(matmuls[i].operands[0] for i in site.backward)]
-            constraints |= {v: Sharding.of(layout.mesh, *spec) for v in values if v.shape == site.example.shape}
-        return constraints
-
-    def _result_specs(self, layout: Layout, base: Module) -> dict[int, Spec]:
+    def _result_specs(self, layout: Layout, keeps_axes: bool) -> dict[int, Spec]:
         specs = {}
-        for index, value in enumerate(base.main.body.returns):
-            asked = base.main.result_shardings[index] if base.main.result_shardings else None
+        for index, value in enumerate(self.module.main.body.returns):
+            asked = self.given.annotated.problem.results[index] if keeps_axes else None
             argument, is_state = self._ties.get(index, (None, False))
             if argument is not None and (is_state or asked is None):
                 specs[index] = layout.arguments[argument]
@@ -175,20 +151,21 @@ class Space:
 
     def _sites(self) -> list[Site]:
         """A matmul in a function that several lines call cannot take a constraint for each, and is no site."""
-        numbers = {op: index for index, op in enumerate(_matmuls(self.module))}
         sites: dict[object, Site] = {}
-        owners: dict[int, set[object]] = defaultdict(set)
+        owners: dict[Op | None, set[object]] = defaultdict(set)
         for op in self.dimensions.matmuls:
             source = op.loc.source
-            if op.origin not in numbers or not source.stack:
+            if op.origin is None or op.origin.name not in MATMULS or not source.stack:
                 continue
             backward = source.phase == "backward"
             value = op.operands[0] if backward else op.result
             key = (source.stack, fold_numbers(source.scope), value.shape, self.dimensions.of(value))
             site = sites.setdefault(key, Site(value, source.skipping(self._helpers)))
-            (site.backward if backward else site.forward).append(numbers[op.origin])
-            owners[numbers[op.origin]].add(key)
-        return [site for site in sites.values() if site.forward and all(len(owners[i]) == 1 for i in site.forward)]
+            (site.backward if backward else site.forward).append(op)
+            owners[op.origin].add(key)
+        return [
+            site for site in sites.values() if site.forward and all(len(owners[op.origin]) == 1 for op in site.forward)
+        ]
 
     def spec_for(
         self, value: Value, mesh: Mesh, schemes: Sequence[Collection[Dimension]], stored: Collection[str] = ()
@@ -238,19 +215,7 @@ def _written(module: Module, helpers: Collection[str]) -> list[Written]:
     """One for each line that the user would edit, which is not in the wrapper that they all go through."""
     found: dict[object, Written] = {}
     for op in module.walk():
-        if op.name in _CONSTRAINTS:
-            source = op.loc.source.skipping(helpers)
-            found.setdefault(source.shown_frames, Written(source, set())).locations.add(op.loc)
+        if op.origin and op.origin.name in _CONSTRAINTS and op.name == "sdy.reshard":
+            source = op.origin.loc.source.skipping(helpers)
+            found.setdefault(source.shown_frames, Written(source, [])).results.append(op.result)
     return list(found.values())
-
-
-def _remove_constraints(copy: Module, locations: set[Location]) -> None:
-    """Edits a fresh copy, so that the users of those constraints read their operands."""
-    instead: dict[Value, Value] = {}
-    for op in copy.walk():
-        op.operands = [instead.get(value, value) for value in op.operands]
-        if op.name in _CONSTRAINTS and op.loc in locations:
-            instead[op.result] = op.operands[0]
-    for block in [*(f.body for f in copy.functions.values()), *(region for op in copy.walk() for region in op.regions)]:
-        block.ops = [op for op in block.ops if not (op.results and op.result in instead)]
-        block.returns = [instead.get(value, value) for value in block.returns]

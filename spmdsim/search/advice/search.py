@@ -17,6 +17,7 @@ from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error
 from spmdsim.search.advice import candidates
 from spmdsim.search.advice.layouts import Layout, Space, result_specs
+from spmdsim.search.trying import predict_with
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec
 
@@ -120,7 +121,7 @@ class Search:
         return self.trials[layout]
 
     def _judge(self, layout: Layout) -> Trial:
-        prediction = self.space.predict(layout)
+        prediction = predict_with(self.space.edit(layout), self.space.given)
         cost, specs = self.price(prediction), (self.space.site_specs(prediction), result_specs(prediction))
         axes = sum(size > 1 for size in layout.mesh.shape.values())
         edits = len(layout.added) + len(layout.removed)

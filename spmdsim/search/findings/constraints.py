@@ -20,9 +20,9 @@ from spmdsim.cost.fusion import stored_bytes
 from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import Collective
+from spmdsim.search.dimensions import At, names_at
+from spmdsim.search.edits import Edit
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
-from spmdsim.search.findings.dimensions import At, names_at
-from spmdsim.search.findings.edits import Edit
 from spmdsim.search.findings.fixes import constrain_all, constraint, dims_of, dims_of_type, divides, without
 from spmdsim.search.findings.routes import moved_value
 from spmdsim.sharding.notation import format_axes, format_type
@@ -54,7 +54,7 @@ def dropped_axes(ctx: CheckContext) -> Iterator[Occurrence]:
 def _is_a_batch(ctx: CheckContext, later: Sequence[At], axis: str) -> bool:
     """Not if it is gathered for a matmul that has another use for the axis, as FSDP and sequence parallelism do."""
     for value, dim in later:
-        for op in ctx.dimensions.users[value]:
+        for op in ctx.dimensions.users(value):
             if op.name in MATMULS:
                 kept = ctx.dimensions.across(op, list(op.operands).index(value), dim).get(len(op.operands))
                 is_idle = not any(axis in axes_of(v) for v in (*op.operands, op.result))
@@ -64,7 +64,7 @@ def _is_a_batch(ctx: CheckContext, later: Sequence[At], axis: str) -> bool:
 
 def _dropped(ctx: CheckContext, written: Op, earlier: At, later: Sequence[At], lost: list[str]) -> Occurrence:
     value = later[0][0]
-    ops = {v.op for v, _ in later} | {op for v, _ in later for op in ctx.dimensions.users[v]} | {written.operands[0].op}
+    ops = {v.op for v, _ in later} | {op for v, _ in later for op in ctx.dimensions.users(v)} | {written.operands[0].op}
     moved = [c for c in ctx.collectives if c._op.origin in ops and set(lost) & set(c.axes)]
     idle = {
         op: times
@@ -164,7 +164,7 @@ def _moving_activations(ctx: CheckContext, gathered: Sequence[_Gathered], axes: 
 
 def _as_the_user_has_it(ctx: CheckContext, matmul: Op, value: Value, spec: Spec) -> tuple[Value, Spec]:
     """An einsum may transpose what its matmul gives."""
-    users = ctx.dimensions.users[value]
+    users = ctx.dimensions.users(value)
     if value.op is matmul and len(users) == 1 and users[0].name == "transpose":
         return users[0].result, tuple(spec[dim] for dim in users[0].attrs.permutation)
     return value, spec

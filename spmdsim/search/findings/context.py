@@ -22,8 +22,8 @@ from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import WITH_BODY
 from spmdsim.records.collective import Collective
 from spmdsim.records.source import Source
-from spmdsim.search.findings.dimensions import Dimensions
-from spmdsim.search.findings.edits import Edit, is_from_type
+from spmdsim.search.dimensions import Dimensions
+from spmdsim.search.edits import Edit, is_from_type
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec
 

@@ -8,9 +8,9 @@ from spmdsim.analysis.names import axes_of
 from spmdsim.analysis.op_names import called
 from spmdsim.ir import Op, Value
 from spmdsim.records.sharded_type import ShardedType
+from spmdsim.search.dimensions import names_at
+from spmdsim.search.edits import Edit, as_written, merged
 from spmdsim.search.findings.context import CheckContext, Fix
-from spmdsim.search.findings.dimensions import names_at
-from spmdsim.search.findings.edits import Edit, as_written, merged
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec, format_spec, make_spec, shard_count, spec_axes
 
@@ -100,7 +100,7 @@ def is_reachable(ctx: CheckContext, value: Value) -> bool:
     function = source.path.rpartition("/")[0]
     if not function.rpartition("/")[2].removeprefix("jvp(").startswith("jit(") or "/" not in function:
         return True
-    users = [user.loc.source for user in ctx.dimensions.users[value]]
+    users = [user.loc.source for user in ctx.dimensions.users(value)]
     return not users or any(user.frame != source.frame or not user.path.startswith(function) for user in users)
 
 

@@ -15,8 +15,8 @@ from spmdsim.cost.fusion import stored_bytes
 from spmdsim.ir import Location, Op, Value
 from spmdsim.ir.ops import MATMULS, POINTWISE, splat_of
 from spmdsim.records.collective import Collective
+from spmdsim.search.dimensions import names_at
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
-from spmdsim.search.findings.dimensions import names_at
 from spmdsim.sharding.notation import format_axes
 from spmdsim.sharding.spec import shard_count
 
@@ -104,7 +104,7 @@ def _shards_of_use(ctx: CheckContext, bits: Value) -> int:
     for value in values:
         if axes_of(value) and value.sharding:
             return math.prod(dim.shards for dim in value.sharding.dims)
-        users = ctx.dimensions.users[value] if len(values) < _FURTHEST else ()
+        users = ctx.dimensions.users(value) if len(values) < _FURTHEST else ()
         values += [op.result for op in users if op.name in POINTWISE or op.name in ("reshape", "slice", "sdy.reshard")]
     return 1
 

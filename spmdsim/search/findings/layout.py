@@ -20,8 +20,8 @@ from spmdsim.ir.ops import MATMULS
 from spmdsim.records.reason import op_name
 from spmdsim.records.source import Source
 from spmdsim.records.units import format_bytes
+from spmdsim.search.edits import Edit
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence
-from spmdsim.search.findings.edits import Edit
 from spmdsim.search.findings.fixes import Dims, constrain, constrain_all, dims_of, named, pass_as
 from spmdsim.sharding.notation import format_axes
 from spmdsim.sharding.sharding import Sharding

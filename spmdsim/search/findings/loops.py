@@ -18,8 +18,8 @@ from spmdsim.ir.ops import POINTWISE, WITH_BODY, combining_op
 from spmdsim.records.collective import Collective
 from spmdsim.records.reason import WRITTEN_BY_USER
 from spmdsim.records.source import Source
+from spmdsim.search.edits import Edit, as_written, merged
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
-from spmdsim.search.findings.edits import Edit, as_written, merged
 from spmdsim.search.findings.fixes import (
     change,
     constraint,

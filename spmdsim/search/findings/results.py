@@ -14,8 +14,8 @@ from spmdsim.analysis.names import argument_names, axes_of, folded, result_names
 from spmdsim.ir import Value
 from spmdsim.ir.ops import MATMULS, inputs
 from spmdsim.records.source import Source
+from spmdsim.search.edits import Edit
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
-from spmdsim.search.findings.edits import Edit
 from spmdsim.search.findings.fixes import listing, named
 from spmdsim.search.findings.layout import shard_bytes
 from spmdsim.sharding.notation import format_axes

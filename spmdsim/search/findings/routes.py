@@ -10,8 +10,8 @@ from spmdsim.compiler.propagation import FactorRule, rule_of
 from spmdsim.compiler.propagation.factors import PASS_THROUGH
 from spmdsim.ir import Op, Value, tensor
 from spmdsim.ir.ops import POINTWISE
+from spmdsim.search.edits import Edit
 from spmdsim.search.findings.context import CheckContext, Fix
-from spmdsim.search.findings.edits import Edit
 from spmdsim.search.findings.fixes import (
     constrain,
     constraint,

@@ -2,7 +2,7 @@
 
     stake      the most that could be saved. If that is little, or the later passes remove it, nothing is tried
     trial      the module is edited and predicted again, down to the finished program
-    outcome    what the step and the peak lose. One must lose enough, at a bearable price in the other
+    outcome    how far the step and the peak fall. A fix must lower either enough, and raise the other little
 
 A trial takes about two predictions' time, so a large program gets only a few, and the largest stakes come first.
 """
@@ -26,8 +26,9 @@ from spmdsim.cost.topology import Placement
 from spmdsim.errors import Error
 from spmdsim.records.collective import Collective
 from spmdsim.records.units import format_bytes, format_seconds
+from spmdsim.search.edits import Edit, merged
 from spmdsim.search.findings.context import Fix, Occurrence
-from spmdsim.search.findings.edits import Edit, merged, predict_with
+from spmdsim.search.trying import predict_with
 
 _SHARE_OF_STEP, _SHARE_OF_PEAK = 0.03, 0.05
 _MARGIN_OF_BOUNDS = 1.5  # A fix that cannot be tried must promise this much more.
@@ -180,7 +181,7 @@ class Trials:
 
     def _predicted(self, edit: Edit) -> tuple[Prediction, Cost] | None:
         """None once the trials are used up, and if the edited program is refused or has more that is guessed."""
-        key = tuple(frozenset(part.items()) for part in edit)
+        key = edit.key
         if key not in self._known and self.count < self._most:
             self.count += 1
             try:

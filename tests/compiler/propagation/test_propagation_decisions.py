@@ -12,7 +12,6 @@ from spmdsim.compiler.propagation import ops_with_rule, repropagate, rule_of
 from spmdsim.ir import Value
 from spmdsim.ir.read import parse
 from spmdsim.ir.write import generic_text, to_text
-from spmdsim.sharding.mesh import Mesh
 
 lower, free = shardy_programs.lower, shardy_programs.free
 X, Y, XY = '[{"x"}, {}]', '[{"y"}, {}]', '[{"x"}, {"y"}]'
@@ -229,17 +228,8 @@ def test_a_long_chain_needs_no_deep_recursion():
 def test_solving_again_with_other_shardings_equals_starting_with_them(given):
     body = f"%0 = sdy.sharding_constraint %b <@mesh, {Y}> : $T\n%1 = stablehlo.add %a, %0 : $T\nreturn %1 : $T"
     fresh = parse(module(given, body))
-    again = repropagate(annotate(module([X, ""], body), NEW), arg_shardings=[v.sharding for v in fresh.main.body.args])
+    again = repropagate(annotate(module([X, ""], body), NEW), [v.sharding for v in fresh.main.body.args], [None])
     assert generic_text(again.module) == generic_text(propagate(fresh, NEW).module)
-
-
-def test_solving_again_on_larger_axes(m):
-    annotated = annotate(lower(lambda a: a.reshape(4, 4), m.arg((16,), "y")))
-    larger = repropagate(annotated, meshes={annotated.module.mesh: Mesh({"x": 2, "y": 8})})
-    assert (made(larger, "reshape"), larger.module.partitions) == (["f32[4@y:(1)4,4@y:(4)2]"], 16)
-    manual = annotate(shardy_programs.NAMED["partly_manual"]())
-    with pytest.raises(spmdsim.Error, match="built into the body of a shard_map"):
-        repropagate(manual, meshes={manual.module.mesh: Mesh({"x": 4, "y": 4})})
 
 
 @pytest.mark.parametrize(("before", "after"), [("[{}, {}]", "y"), (XY, "y"), ('[{"y"}, {"x"}]', "y")])

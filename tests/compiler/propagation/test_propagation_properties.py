@@ -86,5 +86,9 @@ def test_the_input_is_not_changed_and_a_second_solve_agrees(case):
     before = generic_text(module)
     first = propagate(module, INSTALLED)
     written = generic_text(first.module)
-    assert generic_text(repropagate(first).module) == written == generic_text(first.module)
+    assert (
+        generic_text(repropagate(first, first.problem.args, first.problem.results).module)
+        == written
+        == generic_text(first.module)
+    )
     assert generic_text(module) == before

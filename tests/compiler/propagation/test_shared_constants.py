@@ -42,7 +42,7 @@ def test_a_table_carries_no_sharding_between_its_users(first):
 def test_nor_does_it_under_new_shardings():
     wanted = scaled_by_one_table([None, "y"], ["x"])
     shardings = [arg.sharding for arg in wanted.problem.module.main.body.args]
-    changed = repropagate(scaled_by_one_table(["x"], ["x"]), arg_shardings=shardings)
+    changed = repropagate(scaled_by_one_table(["x"], ["x"]), shardings, wanted.problem.results)
     assert made(changed, "multiply") == made(wanted, "multiply") == ["f32[16,8@y]", "f32[16@x,8]"]
 
 

@@ -11,8 +11,10 @@ from jax.sharding import PartitionSpec as P
 
 import spmdsim
 from spmdsim.cli.main import main
+from spmdsim.compiler.driver import predict_program
 from spmdsim.search.advice import paste
 from spmdsim.search.advice.layouts import Space
+from spmdsim.search.trying import edited_program, predict_with
 
 AMPLE = 1000  # Seconds: these searches end long before, so none depends on the clock.
 
@@ -154,7 +156,9 @@ def test_an_added_constraint_is_predicted_as_jax_would_trace_it():
     space = Space(spmdsim.predict(gradient, *args)._prediction)
     (site,) = [index for index, site in enumerate(space.sites) if site.example.shape == (32, 16)]
     assert space.sites[site].backward
-    added = spmdsim.Plan(space.predict(space.as_written._replace(added=((site, ("model", "data")),))))
+    edit = space.edit(space.as_written._replace(added=((site, ("model", "data")),)))
+    added = spmdsim.Plan(predict_with(edit, space.given))
+    assert added.collectives == spmdsim.Plan(predict_program(edited_program(edit, space.given))).collectives
     pinned = functools.partial(
         gradient, pin=lambda h: lax.with_sharding_constraint(h, NamedSharding(mesh, P("model", "data")))
     )
