@@ -84,15 +84,16 @@ class Review:
         return text.select(self.plan._prediction, self.plan.collectives, **self.filters)
 
     @gc_paused()
-    def summary(self, *, alone: bool = True) -> str:
+    def summary(self, *, alone: bool = True, with_findings: bool = True) -> str:
         """With no flag that shapes it, this is `print(plan)`."""
         from spmdsim.report import text
 
         options, prediction = self._options, self.plan._prediction
-        if not any([*self.filters.values(), options.skip, options.allow, self.target, options.rows is not None]):
+        allow = split(options.allow) if with_findings else ["any"]
+        if not any([*self.filters.values(), options.skip, allow, self.target, options.rows is not None]):
             return text.table(prediction, alone=alone)
         rows = text.ROWS if options.rows is None else options.rows or None
-        hidden = {"skip": options.skip, "allow": split(options.allow)}
+        hidden = {"skip": options.skip, "allow": allow}
         return text.summary(prediction, **self.filters, **hidden, rows=rows, target=self.cost, alone=alone)
 
     def findings(self) -> Findings:

@@ -1,36 +1,44 @@
-"""`spmdsim watch`: runs a script as it is, and predicts each program that it compiles for several devices.
+"""`spmdsim watch`: runs a script as it is, and predicts each program that it compiles.
 
 The script must be the first to import jax, since it may set jax's variables. Most of spmdsim imports jax too, so the
 watch begins only once the script has.
+
+To stop the script, the process ends on the spot. An exception would end only one thread, and would run each `finally`
+on its way, where scripts save their state.
 """
 
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import json
+import multiprocessing
 import os
-import re
 import sys
-from collections import Counter
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
-from spmdsim._util import files
-from spmdsim._util.terminal import printable
+from spmdsim._util.terminal import one_line, printable
 from spmdsim.cli import common, review
+from spmdsim.cli.watch_saving import Saving
 from spmdsim.errors import Error, InputError
 from spmdsim.frontend import startup
 from spmdsim.frontend.as_main import Main
 from spmdsim.frontend.script import give_devices
-from spmdsim.watching.watcher import Call, Watcher, is_called
+from spmdsim.records.failure import failure_of
+from spmdsim.watching.compiles import Call
+from spmdsim.watching.machine import checked_machine
+from spmdsim.watching.until import Until
+from spmdsim.watching.watcher import Simulated, Watched, Watcher, predicting
 
 if TYPE_CHECKING:
-    from spmdsim.plan import Plan
+    from spmdsim.cost.estimate import Cost
     from spmdsim.watching.transcript import Transcript
 
-_RECORDS = (".json", ".html", ".htm")
+_IF_NONE = "If the script takes what devices there are, give it some: --devices 8."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,12 +48,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or one of the script's flags could be an ambiguous one of ours
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its own arguments")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("--until", metavar="NAME", help="stop just before this jitted function is compiled")
-    parser.add_argument("--devices", type=int, metavar="N", help="run it on so many host devices, whatever it sets")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="let it see the target, compute nothing large and change no file"
+    )
+    parser.add_argument(
+        "--until", metavar="NAME|FILE:LINE", help="stop just before this jitted function, or this line's, is compiled"
+    )
+    parser.add_argument("--devices", type=int, metavar="N", help="how many: the target's in a dry run, else CPUs")
     parser.add_argument(
         "--save",
         metavar="PATH",
-        help="a folder for every program, or a .json or .html file for the one that --until names or that sends most",
+        help="a folder for every program, or a .json or .html file for the step, or the program that sends most",
     )
     parser.add_argument("--json", action="store_true", help="print JSON; the script's output goes to standard error")
     common.add_compiler_arguments(parser)
@@ -54,49 +67,88 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """The script's own exit status, if that is not 0."""
-    main = _main_of(options)
-    review.check(options)
+    main = main_of([*(options.module or ()), *options.script], options.module is not None)
     common.check_platform(options)
-    saving = _Saving(options.save, options.until) if options.save is not None else None
-    give_devices(options.devices)
-    if options.devices:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-    with _our_output(options.json) as out:
-        watch = _Watch(options, out, saving)
-        startup.after_importing_jax(watch.start)
-        status = main.run()
-        return watch.end(status)
+    if options.dry_run:
+        options.target = checked_machine(options.target, options.platform, options.devices)
+    review.check(options)
+    return (_DryWatch if options.dry_run else _RealWatch)(options).run(main)
 
 
-def _main_of(options: argparse.Namespace) -> Main:
-    words = [*(options.module or ()), *options.script]
-    if not (words := words[words[:1] == ["--"] :]):
+def main_of(words: list[str], is_module: bool) -> Main:
+    if not (words := words[1:] if words[:1] == ["--"] else words):
         raise InputError("Name the script to run, as in `spmdsim watch train.py --steps 1`.")
-    return (Main.of_script if options.module is None else Main.of_module)(words[0], words[1:])
+    return (Main.of_module if is_module else Main.of_script)(words[0], words[1:])
 
 
-def _our_output(is_json: bool) -> TextIO:
-    """Standard output as it is now, whatever the script does with it. JSON has it to itself."""
-    sys.stdout.flush()
-    out = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")  # noqa: SIM115
-    if is_json:
-        os.dup2(2, 1)
-    return out
+def _copy_of(descriptor: int) -> TextIO:
+    """A standard stream as it is now, whatever the script does with it."""
+    return open(os.dup(descriptor), "w", encoding=sys.stdout.encoding, errors="replace")
+
+
+def _flush_the_script() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(ValueError, OSError, AttributeError):  # It has closed or replaced the stream.
+            stream.flush()
 
 
 class _Watch:
-    def __init__(self, options: argparse.Namespace, out: TextIO, saving: _Saving | None) -> None:
-        self._options, self._out, self._saving = options, out, saving
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options, self._process = options, os.getpid()
+        has_wanted = options.dry_run or options.until is not None
+        self._saving = Saving(options.save, has_wanted) if options.save is not None else None
+        self._until = Until(options.until, self._stop)
+        self._simulated = Simulated(options.platform, options.target, common.compiler_options(options))
         self._records: list[dict[str, Any]] = []
         self._unpredicted: list[dict[str, Any]] = []
         self._failed_checks: list[str] = []
-        self._has_started, self._process = False, os.getpid()
-        flags = common.compiler_options(options)
-        self._watcher = Watcher(self._on_plan, self._on_failure, options.until, options.platform, options.target, flags)
+        self._has_predicted = self._has_started = False
+        self._patches, self._ending = contextlib.ExitStack(), threading.RLock()
 
-    def start(self) -> None:
-        self._watcher.start()
+    def run(self, main: Main) -> int:
+        _flush_the_script()
+        with _copy_of(1) as self._out, _copy_of(2) as self._errors, self._patches:
+            if self._options.json:  # It has standard output to itself.
+                os.dup2(2, 1)
+            self._patches.callback(startup.after_importing("jax", self._start))
+            self._patches.enter_context(self._until.following())
+            status = self._run(main)
+            if os.getpid() != self._process:  # a child that the script forked
+                return status
+            with self._ending:
+                return self._end(status)
+
+    def _run(self, main: Main) -> int:
+        return main.run()
+
+    def _start(self) -> None:
         self._has_started = True
+
+    def _close(self, status: int) -> dict[str, Any]:
+        """Writes the end of the transcript, and gives what the JSON has beside the programs."""
+        raise NotImplementedError
+
+    def _stop(self) -> NoReturn:
+        """On any thread. Others that get here wait for the end."""
+        with self._ending:
+            self._exit(lambda: self._end(0))
+
+    def _exit(self, end: Callable[[], int]) -> NoReturn:
+        status = 2
+        try:
+            _flush_the_script()
+            for descriptor in (1, 2):  # Its other threads may still be printing.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            for child in multiprocessing.active_children():
+                child.kill()
+            status = end() if os.getpid() == self._process else 0
+        except BrokenPipeError:
+            status = 141
+        except BaseException as error:
+            said = str(error) if isinstance(error, Error) else repr(error)
+            print(printable(f"spmdsim watch: {said}"), file=self._errors, flush=True)
+        finally:
+            os._exit(status)
 
     @cached_property
     def _transcript(self) -> Transcript:
@@ -107,89 +159,135 @@ class _Watch:
     def _write(self, said: str) -> None:
         """After what the script has printed so far."""
         if not self._options.json:
-            with contextlib.suppress(ValueError):  # It has closed the stream.
-                sys.stdout.flush()
+            _flush_the_script()
             print(said, end="", file=self._out, flush=True)
 
-    def _on_plan(self, call: Call, plan: Plan) -> None:
-        seen = review.Review(plan, self._options)
-        found = seen.findings()
-        if self._options.json:
+    def _on_plan(self, watched: Watched, seen: review.Review, is_shown: bool = True) -> None:
+        from spmdsim.records.finding import Findings
+
+        options, call = self._options, watched.call
+        self._has_predicted = True
+        is_searched = not watched.is_eager and (is_shown or options.json) and "any" not in options.allow
+        found = seen.findings() if is_searched else Findings()
+        if options.json:
             self._records.append(_named(call) | seen.to_json() | {"findings": [each.to_json() for each in found]})
-        cost = f"\n\n{seen.cost}" if seen.cost and plan.collectives else ""
-        self._transcript.program(call, seen.plan, found, lambda: seen.summary(alone=False) + cost)
-        self._failed_checks += [f"{finding.id} in {call.name}" for finding in seen.failures()]
+        elif is_shown:
+            cost = f"\n\n{seen.cost}" if seen.cost and (watched.plan.collectives or options.dry_run) else ""
+            summary = lambda: seen.summary(alone=False, with_findings=is_searched) + cost  # noqa: E731
+            self._transcript.program(call, seen.plan, found, summary, is_always_shown=options.dry_run)
+        if not watched.is_eager:
+            self._failed_checks += [f"{finding.id} in {call.name}" for finding in seen.failures()]
         if self._saving:
-            self._saving.add(call, plan, seen)
+            self._saving.add(watched, seen)
 
     def _on_failure(self, call: Call, reason: str) -> None:
         self._unpredicted.append(_named(call) | {"reason": reason})
-        self._transcript.failure(call, reason)
 
-    def end(self, status: int) -> int:
-        if os.getpid() != self._process:  # a child that the script forked
-            return status
+    def _end(self, status: int) -> int:
+        options, until = self._options, self._until
         if not self._has_started:
-            if status and not self._options.json:  # It failed, or printed its usage, before it got to JAX.
+            if status and not options.json:  # It failed, or printed its usage, before it got to JAX.
                 return status
-            self.start()
-        from spmdsim.watching.transcript import never_compiled
-
-        watcher, options = self._watcher, self._options
-        watcher.end()
-        self._transcript.close(watcher, "If the script takes what devices there are, give it some: --devices 8.")
+            import jax  # noqa: F401
+        with predicting:
+            more = self._close(status)
         if options.json:
-            print(json.dumps({"programs": self._records, "unpredicted": self._unpredicted}, indent=2), file=self._out)
+            everything = {"programs": self._records, "unpredicted": self._unpredicted} | more
+            print(json.dumps(everything, indent=2), file=self._out, flush=True)
         problems = self._saving.end() if self._saving else []
-        if watcher.stopped_at:
-            status = 0
-        elif options.until is not None:
-            problems.append(never_compiled(watcher))
-        if options.fail_on and (self._unpredicted or not watcher.predicted):
+        if until.wanted is not None and not until.is_met:
+            problems.append(until.never_met())
+        if options.fail_on and (self._unpredicted or not self._has_predicted):
             missed = ", ".join(each["name"] for each in self._unpredicted) or "any program"
             problems.append(f"--fail-on could not check {missed}.")
         failed = [f"--fail-on met {', '.join(self._failed_checks)}."] if self._failed_checks else []
         for said in (*failed, *problems):
-            print(printable(f"spmdsim watch: {said}"), file=sys.stderr)
-        return status or len(failed) or 2 * bool(problems)
+            print(printable(f"spmdsim watch: {said}"), file=self._errors, flush=True)
+        return status or len(failed) or (2 if problems else 0)
+
+
+class _RealWatch(_Watch):
+    def _run(self, main: Main) -> int:
+        give_devices(self._options.devices)
+        return main.run()
+
+    def _start(self) -> None:
+        def on_plan(watched: Watched) -> None:
+            self._on_plan(watched, review.Review(watched.plan, self._options))
+
+        def on_failure(call: Call, reason: str) -> None:
+            self._on_failure(call, reason)
+            self._transcript.failure(call, reason)
+
+        super()._start()
+        self._watcher = Watcher(on_plan, on_failure, self._until, self._simulated)
+        self._patches.enter_context(self._watcher.watching())
+
+    def _close(self, status: int) -> dict[str, Any]:
+        warning = self._watcher.questions.warning(common.target_of(self._options))
+        self._transcript.close(warning, self._until.ending, if_none=_IF_NONE)
+        return {"warning": warning} if warning else {}
+
+
+class _DryWatch(_Watch):
+    """Its main thread can write no file ever again, so the process always ends here, and another thread saves."""
+
+    def _run(self, main: Main) -> NoReturn:
+        from spmdsim.watching.dry_run.guard import guarding_files
+        from spmdsim.watching.dry_run.sandbox import Worker
+
+        self._scribe = Worker()
+        self._overlay = self._patches.enter_context(guarding_files(for_good=True))
+        status = main.run()
+        if os.getpid() == self._process:
+            atexit._run_exitfuncs()
+        with self._ending:
+            self._exit(lambda: self._end(status))
+
+    def _start(self) -> None:
+        from spmdsim.watching.dry_run.run import DryRun
+
+        super()._start()
+        self._dry_run = DryRun(self._simulated, self._options.devices, self._until)
+        self._patches.enter_context(self._dry_run.running())
+
+    def _end(self, status: int) -> int:
+        def end_and_clean() -> int:
+            with self._overlay.lifted(), contextlib.ExitStack() as afterwards:
+                afterwards.callback(self._overlay.discard)
+                return _Watch._end(self, status)
+
+        return self._scribe.do(end_and_clean)
+
+    def _close(self, status: int) -> dict[str, Any]:
+        from spmdsim.watching.dry_run.answer import Answer
+
+        review_of = cache(lambda plan: review.Review(plan, self._options))
+        answer = Answer(
+            self._dry_run, self._overlay.held_back, lambda plan: cast("Cost", review_of(plan).cost), bool(status)
+        )
+        self._transcript.paragraph(*answer.opening())
+        for each in answer.programs:
+            is_step = each is answer.step
+            self._on_plan(each.watched._replace(is_wanted=is_step), review_of(each.watched.plan), is_step)
+        for failure in answer.failures:
+            self._on_failure(*failure)
+        ending = self._until.ending or _ending(status)
+        self._transcript.close(*answer.closing(), ending)
+        return {"step": answer.step and answer.step.watched.call.name, "ending": ending, "held_back": answer.held_back}
+
+
+def _ending(status: int) -> str:
+    error = getattr(sys, "last_value", None)
+    if not status:
+        return "The script ran to its end."
+    if error is None:
+        return f"The script exited with status {status}."
+    is_refusal = "permission denied" in str(error).lower()
+    hint = " A dry run lets native code and other programs write no file." if is_refusal else ""
+    said = one_line(failure_of(error)).rstrip(".")
+    return f"The script failed: {said}.{hint}" if isinstance(error, Error) else f"The script {said}.{hint}"
 
 
 def _named(call: Call) -> dict[str, Any]:
     return {"name": call.name, "called_at": {"file": call.source.file, "line": call.source.line}}
-
-
-class _Saving:
-    """Each program is written as it comes, so that it is there even if the script never ends."""
-
-    def __init__(self, path: str, until: str | None) -> None:
-        self._path, self._until = files.as_path(path).absolute(), until
-        self._is_file = path.lower().endswith(_RECORDS)
-        if not self._is_file and (
-            self._path.is_file() or (self._path.suffix[1:].isalpha() and not self._path.exists())
-        ):
-            raise InputError(f"Cannot save plans as {path}. Name a folder, a .json file or an .html file.")
-        self._names: Counter[str] = Counter()
-        self._most, self._problems = -1, dict[str, None]()
-
-    def add(self, call: Call, plan: Plan, seen: review.Review) -> None:
-        is_named = is_called(call.name, self._until)
-        try:
-            if not self._is_file and (plan.collectives or is_named):
-                place = self._path / self._unique(call.name)
-                plan.save(f"{place}{os.sep}")
-                seen.plan.save(Path(f"{place}.json"))
-            elif self._is_file and (is_named if self._until else plan.collectives.total_bytes > self._most):
-                self._most = plan.collectives.total_bytes
-                seen.plan.save(self._path, target=seen.target)
-        except Error as error:
-            self._problems[str(error)] = None
-
-    def _unique(self, name: str) -> str:
-        """`step`, then `step-2` for another program of that name."""
-        plain = re.sub(r"\W+", "_", name)[:100]
-        self._names[plain.lower()] += 1
-        return plain + f"-{self._names[plain.lower()]}" * (self._names[plain.lower()] > 1)
-
-    def end(self) -> list[str]:
-        is_empty = self._most < 0 and not self._names
-        return [*self._problems, *[f"There was no program to save in {self._path}."] * is_empty]

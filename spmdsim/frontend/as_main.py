@@ -8,6 +8,7 @@ import importlib.util
 import os
 import runpy
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -55,7 +56,14 @@ class Main(NamedTuple):
         return Main(["-m", *args], os.getcwd(), lambda: runpy.run_module(name, run_name="__main__", alter_sys=True))
 
     def run(self) -> int:
-        """Returns its exit status. As with Python itself, its threads and exit handlers still find it afterwards."""
+        """Returns its exit status, once its threads have ended too. Its exit handlers still find it afterwards."""
+        others = set(threading.enumerate())
+        status = self._run_main_thread()
+        if not status and any(not thread.daemon for thread in set(threading.enumerate()) - others):
+            threading._shutdown()  # type: ignore[attr-defined]  # As Python does, it first tells idle pools to end.
+        return status
+
+    def _run_main_thread(self) -> int:
         sys.argv = list(self.argv)
         if not sys.flags.safe_path:
             sys.path[0] = self.folder
@@ -64,9 +72,11 @@ class Main(NamedTuple):
         except SystemExit as exit:
             if exit.code is None or isinstance(exit.code, int):
                 return int(exit.code or 0)
+            sys.last_value = exit
             print(exit.code, file=sys.stderr)
             return 1
         except BaseException as error:
+            sys.last_value = error
             sys.excepthook(type(error), error.with_traceback(own := _from_its_first_line(error.__traceback__)), own)
             return 130 if isinstance(error, KeyboardInterrupt) else 1
         return 0

@@ -3,8 +3,9 @@
 JAX's public `Lowered` gives the module, but not how to call it: which arguments were dropped as unused, or the values
 of the constants that were hoisted. Those are copied into records of our own. A jax that lacks a name gets a message.
 
-Three kinds of code cannot come through here, and `tests/frontend/test_jax_private.py` lists them:
+Four kinds of code cannot come through here, and `tests/frontend/test_jax_private.py` lists them:
 
+- `watching/` replaces parts of JAX while it follows a script.
 - `frontend/startup.py`, `frontend/unpack.py` and `xla/worker.py` run in a child process, without the rest of spmdsim.
 - `ir/` is built on `jaxlib.mlir`, the bindings of MLIR itself.
 - `runtime/pjrt.py`, which lies below this folder, takes `DeviceList` from `jaxlib.xla_client`.
@@ -13,10 +14,8 @@ Three kinds of code cannot come through here, and `tests/frontend/test_jax_priva
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,73 +178,6 @@ def argument_types(lowered: Any) -> list[Any]:
 def argument_shardings(exported: Any) -> Any:
     """The NamedSharding, or None, with which each argument was exported."""
     return exported._in_named_shardings
-
-
-class Compile(NamedTuple):
-    """A program that JAX is about to compile, or to take from its caches."""
-
-    computation: Any
-    """The same object each time that the program comes by."""
-    options: Mapping[str, Any]
-    """Those that were given to `Lowered.compile`."""
-    caller: FrameType
-
-    @property
-    @relying_on_jax()
-    def name(self) -> str:
-        return str(self.computation._name).removeprefix("jit(").removesuffix(")")
-
-    @property
-    @relying_on_jax()
-    def devices(self) -> int:
-        return int(self.computation.compile_args["num_devices"])
-
-    @property
-    @relying_on_jax()
-    def flags(self) -> tuple[tuple[str, Any], ...]:
-        """The `options`, after those that were given to `jax.jit`."""
-        return *self.computation._compiler_options_kvs, *self.options.items()
-
-    @relying_on_jax()
-    def lowered(self) -> Any:
-        """A call makes no `Lowered`, but its frame has the pytrees. Under a transformation the arrays are flat."""
-        import jax
-        from jax._src.stages import make_args_info
-
-        if isinstance(own := self.caller.f_locals.get("self"), jax.stages.Lowered):
-            return own
-        facts, call = self.computation.compile_args, self.caller.f_back
-        if call and call.f_code.co_name == "_run_python_pjit" and not call.f_locals["p"].consts:
-            in_tree, out_tree = call.f_locals["p"].in_tree, call.f_locals["p"].out_tree
-        else:
-            written = sum(place is not None for place in facts["mut"].out_mut) if facts["mut"] else 0
-            in_tree = jax.tree.structure(((0,) * len(self.caller.f_locals["args"]), {}))
-            out_tree = jax.tree.structure((0,) * (len(facts["global_out_avals"]) - written))
-        types = map(jax.typeof, self.caller.f_locals["args"])
-        return jax.stages.Lowered(self.computation, make_args_info(in_tree, [*types], ()), out_tree)
-
-
-@relying_on_jax()
-def before_each_compile(action: Callable[[Compile], None]) -> Callable[[], None]:
-    """Returns what undoes it."""
-    from jax._src.interpreters.pxla import MeshComputation
-
-    compile = MeshComputation.compile
-
-    def act_and_compile(self: Any, compiler_options: Any = None, **others: Any) -> Any:
-        action(Compile(self, compiler_options or {}, sys._getframe(1)))
-        return compile(self, compiler_options, **others)
-
-    MeshComputation.compile = act_and_compile  # type: ignore[method-assign]
-    return lambda: setattr(MeshComputation, "compile", compile)
-
-
-@relying_on_jax()
-def forget_dispatches() -> None:
-    """The next call of each jitted function goes through Python. Nothing is traced or compiled again for that."""
-    from jaxlib import _jax
-
-    _jax.PjitFunctionCache.clear_all()
 
 
 @contextlib.contextmanager

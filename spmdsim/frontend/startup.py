@@ -21,7 +21,10 @@ _COUNT_FLAG = "--xla_force_host_platform_device_count"
 
 
 def choose_devices(wanted: int | None, default: int | None = None) -> None:
-    """JAX will start with the `wanted` host devices; else with as many as are asked for by then; else the `default`."""
+    """JAX will start with the `wanted` host devices; else with as many as are asked for by then; else the `default`.
+
+    Where there is any such number, they are its default devices, and it leaves a GPU alone.
+    """
 
     def choose() -> None:
         import jax
@@ -29,8 +32,10 @@ def choose_devices(wanted: int | None, default: int | None = None) -> None:
         is_chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or _COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
         if count := wanted or (None if is_chosen else default):
             jax.config.update("jax_num_cpu_devices", count)
+        if count or is_chosen:
+            jax.config.update("jax_platforms", "cpu")
 
-    after_importing_jax(lambda: _before_back_ends_start(choose))
+    after_importing("jax", lambda: _before_back_ends_start(choose))
 
 
 def has_started() -> bool:
@@ -52,22 +57,27 @@ def _before_back_ends_start(action: Callable[[], None]) -> None:
     xla_bridge._discover_and_register_pjrt_plugins = act_and_discover
 
 
-def after_importing_jax(action: Callable[[], None]) -> None:
-    """Calls `action` as soon as somebody has imported jax, which may be now."""
-    if "jax" in sys.modules:
+def after_importing(module: str, action: Callable[[], object]) -> Callable[[], None]:
+    """Calls `action` as soon as somebody has imported the module, which may be now. Returns what calls that off."""
+    finder = _Finder(module, action)
+    if module in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Finder(action))
+        sys.meta_path.insert(0, finder)
+    return finder.leave
 
 
 class _Finder:
-    """Finds jax as the other finders would, and adds `action` to its loading."""
+    """Finds a module as the other finders would, and adds `action` to its loading."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action, self._is_finding = action, False
+    def __init__(self, module: str, action: Callable[[], object]) -> None:
+        self._module, self._action, self._is_finding = module, action, False
+
+    def leave(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "jax" or self._is_finding:
+        if name != self._module or self._is_finding:
             return None
         self._is_finding = True
         try:
@@ -79,8 +89,9 @@ class _Finder:
 
             def execute_and_act(module: Any) -> None:
                 execute(module)
-                sys.meta_path.remove(self)
-                self._action()
+                if self in sys.meta_path:
+                    self.leave()
+                    self._action()
 
             spec.loader.exec_module = execute_and_act
         return spec

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from spmdsim._util.terminal import one_line
+
 
 def format_bytes(count: float) -> str:
     """`1536` is `1.5 KiB`."""
@@ -32,6 +34,11 @@ def format_flops(count: float) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 device`, `8,192 devices`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed_names(names: Sequence[str], most: int = 8) -> str:
+    """`init, step`, or the first few of many."""
+    return one_line(", ".join([*names[:most], "..."] if len(names) > most else names))
 
 
 def _scaled(amount: float, step: int, units: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar, overload
@@ -12,7 +13,7 @@ from spmdsim._util.terminal import one_line, printable
 from spmdsim.cost.estimate import Cost
 from spmdsim.records.columns import aligned
 from spmdsim.records.source import Caveat
-from spmdsim.records.units import counted, format_bytes, format_seconds
+from spmdsim.records.units import counted, format_bytes, format_seconds, listed_names
 
 Choice = Mapping[str, Any]
 
@@ -36,6 +37,12 @@ class Candidate(Generic[PlanT]):
     plan: PlanT | None = None
     cost: Cost | None = None
     reason: str | None = None
+    tokens: float | None = None
+    """In one step, on all devices."""
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.cost.step_seconds if self.tokens and self.cost and self.cost.step_seconds else None
 
     @property
     def label(self) -> str:
@@ -50,6 +57,7 @@ class Candidate(Generic[PlanT]):
             "choice": choice,
             "reason": self.reason,
             **{name: getattr(self.cost, name) for name in figures},
+            **({"tokens_per_second": self.tokens_per_second} if self.tokens else {}),
             "placement": str(self.cost.placement),
             "unpriced": list(self.cost.unpriced),
             "caveats": [str(caveat) for caveat in self.plan.caveats],
@@ -73,7 +81,10 @@ class Ranking(Sequence[Candidate[PlanT]]):
 
     @staticmethod
     def of(candidates: Sequence[Candidate], target: str, memory_limit: int, per: str | None) -> Ranking:
-        ranked = sorted((c for c in candidates if not c.reason), key=lambda c: (seconds_per(c, per), _peak(c)))
+        def slowness(c: Candidate) -> float:
+            return seconds_per(c, per) / (1 if per else c.tokens or 1)
+
+        ranked = sorted((c for c in candidates if not c.reason), key=lambda c: (slowness(c), _peak(c)))
         rest = sorted((c for c in candidates if c.reason), key=_peak)
         return Ranking(tuple(ranked), tuple(rest), target, memory_limit, per)
 
@@ -104,20 +115,37 @@ class Ranking(Sequence[Candidate[PlanT]]):
             f"can run within {format_bytes(self.memory_limit)}."
         )
         names = list(dict.fromkeys(name for candidate in everything for name in candidate.choice))
-        figures = ["step", *([f"per {self.per}"] if self.per else []), "compute", "sent", "peak"]
+        rates = ["tokens/s"] if any(candidate.tokens for candidate in everything) else []
+        figures = ["step", *([f"per {self.per}"] if self.per else []), *rates, "compute", "sent", "peak"]
         rows = [["", *names, *figures, ""]]
-        for rank, candidate in enumerate(everything, 1):
+        for rank, candidate in enumerate((each for each in everything if each.cost), 1):
             values = [_shown(candidate.choice[name]) if name in candidate.choice else "" for name in names]
-            priced = self._figures(candidate) or [""] * len(figures)
-            rows.append(["" if candidate.reason else f"{rank}.", *values, *priced, candidate.reason or ""])
-        table = aligned(rows, ">" * (len(rows[0]) - 1), gap=2)
-        return printable("\n".join([head, "", *table, *_doubts(everything)]))
+            place = "" if candidate.reason else f"{rank}."
+            rows.append([place, *values, *self._figures(candidate), candidate.reason or ""])
+        table = aligned(rows, ">" * (len(rows[0]) - 1), gap=2) if len(rows) > 1 else []
+        parts = [head], table, _failures(self.rest), _doubts(everything)
+        return printable("\n\n".join("\n".join(lines) for lines in parts if lines))
 
     def _figures(self, candidate: Candidate) -> list[str]:
-        if (cost := candidate.cost) is None:
-            return []
-        times = [cost.step_seconds, *([seconds_per(candidate, self.per)] if self.per else []), cost.compute_seconds]
-        return [*map(format_seconds, times), format_bytes(cost.bytes_sent), format_bytes(cost.peak_memory)]
+        cost = candidate.cost
+        assert cost
+        times = [cost.step_seconds, *([seconds_per(candidate, self.per)] if self.per else [])]
+        rates = [f"{candidate.tokens_per_second or 0:,.0f}"] if candidate.tokens else []
+        sizes = map(format_bytes, (cost.bytes_sent, cost.peak_memory))
+        return [*map(format_seconds, times), *rates, format_seconds(cost.compute_seconds), *sizes]
+
+
+def _failures(candidates: Iterable[Candidate]) -> list[str]:
+    """A row for each error. Two that differ only in their numbers are the same, and the first is shown."""
+    alike: dict[str, list[Candidate]] = {}
+    for candidate in candidates:
+        if candidate.cost is None:
+            alike.setdefault(re.sub(r"(?<![:\d])\d+", "", candidate.reason or ""), []).append(candidate)
+    rows = []
+    for first, *others in alike.values():
+        also = f" (also {listed_names([other.label for other in others], 4)})" if others else ""
+        rows.append(f"{first.label}{also}: {first.reason}")
+    return rows
 
 
 def seconds_per(candidate: Candidate, per: str | None) -> float:
@@ -136,7 +164,7 @@ def _doubts(candidates: Iterable[Candidate]) -> list[str]:
         if candidate.plan and candidate.cost:
             found |= dict.fromkeys(f"Caveat: {caveat}" for caveat in candidate.plan.caveats)
             found |= dict.fromkeys(f"In these estimates, {note}." for note in candidate.cost.unpriced)
-    return ["", *found] if found else []
+    return list(found)
 
 
 def _shown(value: Any) -> str:

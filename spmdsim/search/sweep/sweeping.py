@@ -8,9 +8,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -18,8 +19,8 @@ from typing import Any
 from spmdsim._util import limits
 from spmdsim.compiler.options import checked_flags
 from spmdsim.cost import targets
-from spmdsim.errors import Error, InputError
-from spmdsim.records.source import Frame, Source
+from spmdsim.errors import InputError
+from spmdsim.records.failure import failure_of
 from spmdsim.records.units import format_bytes
 from spmdsim.search.arguments import check_positive
 from spmdsim.search.progress import progress_bar
@@ -27,7 +28,6 @@ from spmdsim.search.sweep.ranking import Candidate, Choice, Planned, Ranking
 from spmdsim.sharding.arithmetic import factorizations
 
 _MOST_CHOICES = 100_000
-_LONGEST_REASON = 300
 
 
 def mesh_shapes(devices: int, *axis_names: str) -> list[dict[str, int]]:
@@ -67,11 +67,17 @@ class Sweep:
                 raise InputError(f"per is {per!r}, but {choice} has no positive number of that name. Name a size.")
         return Sweep(build, listed, chip, int(memory_limit or chip.memory), per, checked_flags(flags), plan_of)
 
-    def run(self, progress: bool | None) -> Iterator[Candidate]:
-        with progress_bar("Sweeping", progress) as report:
+    def run(self, progress: bool | None, jobs: int = 1) -> Iterator[Candidate]:
+        """In order. Several `jobs` are for a `build` that waits for another process."""
+        with progress_bar("Sweeping", progress) as report, contextlib.ExitStack() as afterwards:
+            tried: Iterator[Candidate] = map(self._tried, self.choices)
+            if jobs > 1:
+                pool = ThreadPoolExecutor(jobs)
+                afterwards.callback(pool.shutdown, wait=False, cancel_futures=True)
+                tried = pool.map(self._tried, self.choices)
             for done, choice in enumerate(self.choices):
                 report(done / len(self.choices), f"{done + 1} of {len(self.choices)}: {Candidate(choice).label}")
-                yield self._tried(choice)
+                yield next(tried)
 
     def ranking(self, tried: Sequence[Candidate]) -> Ranking:
         """Of the first choices, or all of them."""
@@ -83,7 +89,7 @@ class Sweep:
             plan = self.plan_of(self.build(**choice), self.chip.platform, self.flags)
             cost = plan.cost(self.chip)
         except (Exception, SystemExit) as error:  # A config's own checks may exit.
-            return Candidate(choice, reason=_failure(error))
+            return Candidate(choice, reason=failure_of(error))
         excess = cost.peak_memory - self.limit
         return Candidate(choice, plan, cost, f"needs {format_bytes(excess)} more memory" if excess > 0 else None)
 
@@ -110,15 +116,3 @@ def _listed(choices: Iterable[Any]) -> list[Any]:
     if len(listed) > _MOST_CHOICES:
         raise InputError(f"There are more than {_MOST_CHOICES:,} choices, and each needs a trace. Vary fewer things.")
     return listed
-
-
-def _failure(error: BaseException) -> str:
-    """In one line, with the user's own line if the error passed through one."""
-    message = " ".join(str(error).split())
-    message = message[:_LONGEST_REASON] + "…" * (len(message) > _LONGEST_REASON)
-    if isinstance(error, Error):
-        return message
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    own = Source(tuple(Frame(frame.filename, frame.lineno or 0, frame.name) for frame in frames)).own_frames
-    place = f" at {Source(own[:1])}" if own else ""
-    return f"raised {type(error).__name__}{place}" + f": {message}" * bool(message)
