@@ -31,6 +31,7 @@ def hold_back(patches: Patches, overlay: Overlay) -> None:
     patches.add(os.environ, "WANDB_MODE", "disabled")
     _keep_placeholders_small(patches)
     _orbax(patches, note)
+    _array_serialization(patches, note)
     _buckets(patches, note)
     _native(patches, overlay, note)
 
@@ -99,15 +100,39 @@ def _orbax(patches: Patches, note: Callable[..., None]) -> None:
     def restoring(module: Any) -> None:
         @patches.around(module, "_read_and_create_array")
         async def read(original: Any, stored: Any, **options: Any) -> Any:
-            import jax
-
-            shape, sharding = options["global_shape"], options["sharding"]
-            if math.prod(shape) <= _READ_FOR_REAL:
+            shape, dtype = options["global_shape"], options["dtype"] or stored.dtype.numpy_dtype
+            if (made := _unread(shape, dtype, options["sharding"])) is None:
                 return await original(stored, **options)
-            from spmdsim.watching.dry_run.placeholders import placeholder
-
-            made = jax.device_put(placeholder(shape, options["dtype"] or stored.dtype.numpy_dtype), sharding)
             return (made, 0) if hasattr(module, "DeserializationResult") else made
+
+
+def _array_serialization(patches: Patches, note: Callable[..., None]) -> None:
+    """JAX's own checkpoints, likewise."""
+
+    @patches.of_module("jax.experimental.array_serialization.pytree_serialization")
+    def of_pytrees(module: Any) -> None:
+        patches.around(module, "_save")(lambda _, data, directory, **options: note(directory))
+
+    @patches.of_module("jax.experimental.array_serialization.tensorstore_impl")
+    def of_arrays(module: Any) -> None:
+        @patches.around(module, "async_serialize")
+        async def save(_: Any, array: Any, tensorstore_spec: Any, *args: Any, **options: Any) -> None:
+            store = tensorstore_spec["kvstore"]
+            note(store.get("path", "") if isinstance(store, dict) else store)
+
+        @patches.around(module, "_create_async_array_from_callback")
+        async def read(original: Any, shape: Any, dtype: Any, sharding: Any, callback: Any) -> Any:
+            made = _unread(shape, dtype, sharding)
+            return await original(shape, dtype, sharding, callback) if made is None else made
+
+
+def _unread(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
+    """A placeholder for a large array of a checkpoint. None for a small one, such as the number of the step."""
+    import jax
+
+    from spmdsim.watching.dry_run.transfers import unknown
+
+    return unknown(shape, jax.dtypes.canonicalize_dtype(dtype), sharding) if math.prod(shape) > _READ_FOR_REAL else None
 
 
 class _Done:

@@ -73,9 +73,12 @@ def take_over(patches: Patches, on_transfer: Callable[[VirtualArray], None]) -> 
             return original(shape, sharding, data_callback, dtype)
         index: Any = next(iter(sharding.addressable_devices_indices_map(tuple(shape)).values()))
         dtype = dtypes.canonicalize_dtype(dtype or _sample(data_callback, index).dtype)
-        made = placed(core.ShapedArray(shape, dtype), sharding, Contents(placeholder(tuple(shape), dtype), False))
-        on_transfer(made)
+        on_transfer(made := unknown(shape, dtype, sharding))
         return made
+
+
+def unknown(shape: Sequence[int], dtype: Any, sharding: Any) -> VirtualArray:
+    return placed(core.ShapedArray(shape, dtype), sharding, Contents(placeholder(tuple(shape), dtype), False))
 
 
 def _sample(callback: Callable[[Any], Any], index: Sequence[slice]) -> Any:
