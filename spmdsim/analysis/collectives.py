@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from spmdsim.analysis.op_names import called
 from spmdsim.ir import NO_ATTRS, Block, Module, Op, Type
-from spmdsim.ir.attr_text import parse_attr
+from spmdsim.ir.attr_text import ragged_groups
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import CALLS, CONTROL_FLOW, callee, group_mode
 from spmdsim.ir.syntax import integers
@@ -79,8 +79,7 @@ def _members(op: Op, kind: str, module: Module) -> Groups:
 
 def _written_groups(op: Op, kind: str) -> Groups:
     if kind == "ragged_all_to_all":
-        config = op.attrs.get("mhlo.backend_config") or op.attrs.backend_config
-        return parse_attr("replica_groups", config.replica_groups.text, {})
+        return ragged_groups(op)
     if kind == "send" and "source_target_pairs" not in op.attrs:
         text = op.attrs.get("mhlo.frontend_attributes", NO_ATTRS).get("_xla_send_recv_source_target_pairs", "")
         return Groups.of(map(integers, re.findall(r"\{[\d, ]+\}", text)))

@@ -68,7 +68,7 @@ def _flag(text: str) -> str:
 
 
 def compiler_options(options: argparse.Namespace) -> dict[str, str]:
-    from spmdsim.compiler.options import flags_in
+    from spmdsim.compiler.flags import flags_in
 
     return flags_in(options.flag)
 

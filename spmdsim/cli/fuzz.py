@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from spmdsim.compiler.options import Flags
+    from spmdsim.compiler.flags import Flags
     from spmdsim.plan import implied_platform
     from spmdsim.report import stored
     from spmdsim.xla.child import Child

@@ -10,8 +10,9 @@ import jax
 
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim.compiler import versions
+from spmdsim.compiler.flags import checked_flags, flags_of_environment, flags_of_jax
 from spmdsim.compiler.lineage import Lineage
-from spmdsim.compiler.options import PLATFORMS, Flags, Options, checked_flags, flags_of_environment
+from spmdsim.compiler.options import PLATFORMS, Options
 from spmdsim.compiler.partition import Partitioned, partition
 from spmdsim.compiler.passes import Compilation
 from spmdsim.compiler.pipelines import PIPELINES
@@ -19,7 +20,8 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.propagation import Annotated, propagate
 from spmdsim.compiler.remembered import remembered
 from spmdsim.frontend.program import Program
-from spmdsim.ir import Module
+from spmdsim.ir import Module, Op
+from spmdsim.ir.attr_text import ragged_groups
 from spmdsim.records.source import Caveat
 
 _KERNELS = {"cpu": ("lapack_",), "gpu": ("cusolver", "cublas", "cu_", "hip", "__cudnn"), "tpu": ("tpu_custom_call",)}
@@ -27,10 +29,11 @@ _KERNELS = {"cpu": ("lapack_",), "gpu": ("cusolver", "cublas", "cu_", "hip", "__
 
 def options_for(program: Program, platform: str | None = None, flags: Mapping[str, Any] | None = None) -> Options:
     """The installed jax's XLA for that platform, or else for the one that the program was lowered for."""
-    given = dict(program.compiler_options) | checked_flags(flags)
+    given = flags_of_jax() | checked_flags(dict(program.compiler_options)) | checked_flags(flags)
     behaviours, _ = versions.for_version(jax.__version__)
     pipeline = PLATFORMS.get((platform or program.platform).lower(), "cpu")
-    return Options(behaviours, pipeline, Flags.of(flags_of_environment() | given), given)
+    environment = {each: flags_of_environment(each) for each in PIPELINES}
+    return Options(behaviours, given=given, environment=environment).on(pipeline)
 
 
 def predict_program(program: Program, options: Options | None = None) -> Prediction:
@@ -48,14 +51,18 @@ def predict_annotated(program: Program, annotated: Annotated, earlier: Predictio
     return Prediction(program, annotated, partitioned, earlier.options, lineage, earlier.guesses)
 
 
-def on_platform(prediction: Prediction, platform: str) -> Prediction:
-    """What another back end makes of the same program."""
-    return prediction if platform == prediction.options.platform else _on_platform(prediction, platform)
+def on_platform(prediction: Prediction, platform: str, nvlink_domain: int | None = None) -> Prediction:
+    """What another back end makes of the same program, or the same one where NVLink joins another number of GPUs."""
+    options = prediction.options
+    domain = nvlink_domain if nvlink_domain and platform == "gpu" else options.nvlink_domain
+    is_same = domain == options.nvlink_domain or not options.flags.has_windowed_einsums
+    return prediction if platform == options.platform and is_same else _on_platform(prediction, platform, domain)
 
 
 @remembered
-def _on_platform(prediction: Prediction, platform: str) -> Prediction:
-    return predict_program(prediction.program, dataclasses.replace(prediction.options, platform=platform))
+def _on_platform(prediction: Prediction, platform: str, nvlink_domain: int) -> Prediction:
+    options = dataclasses.replace(prediction.options.on(platform), nvlink_domain=nvlink_domain)
+    return predict_program(prediction.program, options)
 
 
 def annotate(module: Module, compilation: Compilation) -> Annotated:
@@ -95,18 +102,28 @@ def _doubts(program: Program, options: Options) -> Iterator[Caveat]:
             "XLA for TPU is closed, and has not been measured. This is what its partitioner decides, "
             "with the passes that the GPU's compiler shares with it."
         )
-    if targets := _kernels_of_other_platforms(program.module, options.platform):
+    calls = [op for op in program.module.walk() if op.name == "custom_call"]
+    if targets := _kernels_of_other_platforms(calls, options.platform):
         yield Caveat(
             f"The program was not lowered for {options.platform}: it calls {', '.join(targets)}. "
             "Pass the function itself with platform=, or name the platform that it was lowered for."
         )
-    for name in options.flags.unmodelled(options.platform):
-        yield Caveat(f"The flag {name} can change XLA's collectives, and is not simulated.")
-    for name in sorted(options.flags.xla_disable_hlo_passes - PIPELINES[options.platform].optional):
-        yield Caveat(f"The flag xla_disable_hlo_passes names {name}, which the simulation cannot leave out.")
+    yield from map(Caveat, options.flags.unmodelled(options.platform, PIPELINES[options.platform].optional))
+    if options.platform == "gpu" and program.module.partitions > options.nvlink_domain:
+        for op in calls:
+            if op.attrs.call_target_name == "ragged_all_to_all" and _leaves_a_node(op, options.nvlink_domain):
+                yield Caveat(
+                    "This ragged all-to-all crosses nodes. Newer releases of XLA split it into an all-gather between "
+                    "the nodes and a ragged all-to-all within each, which is not simulated.",
+                    op.loc.source,
+                )
 
 
-def _kernels_of_other_platforms(module: Module, platform: str) -> list[str]:
-    targets = {op.attrs.call_target_name for op in module.walk() if op.name == "custom_call"}
+def _leaves_a_node(op: Op, size: int) -> bool:
+    return any(len({device // size for device in row}) > 1 for row in ragged_groups(op).rows)
+
+
+def _kernels_of_other_platforms(calls: list[Op], platform: str) -> list[str]:
+    targets = {op.attrs.call_target_name for op in calls}
     foreign = tuple(prefix for other, prefixes in _KERNELS.items() if other != platform for prefix in prefixes)
     return sorted(target for target in targets if target.startswith(foreign))

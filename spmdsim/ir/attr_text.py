@@ -63,6 +63,12 @@ def parse_attr(name: str, text: str, meshes: Mapping[str, Mesh]) -> Any:
     return _parse_by_name(name, text, meshes)
 
 
+def ragged_groups(op: Any) -> Groups:
+    """A ragged all-to-all is a custom call, which keeps its groups in its configuration."""
+    config = op.attrs.get("mhlo.backend_config") or op.attrs.backend_config
+    return parse_attr("replica_groups", config.replica_groups.text, {})
+
+
 def _parse_by_name(name: str, text: str, meshes: Mapping[str, Mesh]) -> Any:
     if name in _ENUMS and (enum := re.fullmatch(r"#stablehlo[<.]\w+[ <](\w+)>", text)):
         return enum[1]

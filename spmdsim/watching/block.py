@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from spmdsim.compiler.options import checked_flags
+from spmdsim.compiler.flags import checked_flags
 from spmdsim.errors import InputError
 from spmdsim.frontend.lowering import platform_name
 from spmdsim.plan import Plan, implied_platform

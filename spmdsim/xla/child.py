@@ -13,6 +13,7 @@ still compiling is given as long as a new one would take to start. One child ser
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import pickle
 import queue
@@ -34,7 +35,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from spmdsim._util import limits
-from spmdsim.compiler.options import flags_in, flags_of_environment
+from spmdsim.compiler.flags import checked_flags, flags_in, flags_of_environment, flags_of_jax, words_of_xla_flags
 from spmdsim.errors import Error, InputError, LimitError
 from spmdsim.frontend import script
 from spmdsim.frontend.jax_private import PartitionCallback
@@ -106,9 +107,9 @@ class Child:
         if verdict == "raised":
             raise InputError(f"{path}:{name} could not be lowered under jax {self.jax_version}. {answer}")
         self.devices = answer["devices"]
-        set_by_script = dict(flags_in(answer["xla_flags"]).items() - flags_of_environment().items())
+        set_by_script = dict(flags_in(words_of_xla_flags(answer["xla_flags"])).items() - flags_of_environment().items())
         set_by_script.pop("xla_force_host_platform_device_count", None)
-        flags = set_by_script | answer["flags"]
+        flags = set_by_script | flags_of_jax(answer["config"]) | checked_flags(answer["flags"])
         return Lowering(
             answer["module"], answer["platform"], flags, [*map(worker.unpack, answer["inputs"])], answer["saved"]
         )
@@ -312,7 +313,8 @@ def _interpreter(python: Python) -> str:
 def _as_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """XLA reads numbers from text, but not `true` and `false`. Where it dumps is for us to say."""
     truths = {"true": True, "false": False}
-    return {name: truths.get(str(value), value) for name, value in flags.items() if not name.startswith("xla_dump_")}
+    options = {name: truths.get(str(value), value) for name, value in flags.items() if not name.startswith("xla_dump_")}
+    return options | {name: float(value) for name, value in options.items() if name.endswith("_effort")}
 
 
 def _without_kernels(options: Mapping[str, Any], folder: Path, final: bool) -> dict[str, Any]:
@@ -328,7 +330,8 @@ def _without_kernels(options: Mapping[str, Any], folder: Path, final: bool) -> d
 
 def _settings() -> dict[str, str]:
     """A child that was started under other settings than these would answer for another XLA."""
-    return {name: value for name, value in os.environ.items() if name.startswith(("XLA_", "JAX_"))}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(("XLA_", "JAX_"))}
+    return variables | {"XLA_FLAGS": " ".join(words_of_xla_flags())}
 
 
 def _environment(devices: int) -> dict[str, str]:
@@ -336,12 +339,17 @@ def _environment(devices: int) -> dict[str, str]:
     return {
         **os.environ,
         **({"JAX_NUM_CPU_DEVICES": str(devices)} if devices else {}),
-        "XLA_FLAGS": re.sub(r"--xla_dump_\S+", "", os.environ.get("XLA_FLAGS", "")).strip(),
+        "XLA_FLAGS": " ".join(_quoted(word) for word in words_of_xla_flags() if not word.startswith("--xla_dump_")),
         "JAX_PLATFORMS": "cpu",
         "CUDA_VISIBLE_DEVICES": "",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
         "TF_CPP_MIN_LOG_LEVEL": "1",
     }
+
+
+def _quoted(flag: str) -> str:
+    name, _, value = flag.partition("=")
+    return f"{name}={json.dumps(value, ensure_ascii=False)}" if re.search(r"""[\s'"]""", value) else flag
 
 
 def _relay(pipe: IO[bytes], replies: queue.SimpleQueue[tuple[str, Any]]) -> None:

@@ -16,9 +16,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from spmdsim.compiler.options import GPUS_IN_A_NODE
 from spmdsim.errors import InputError, UnsupportedError
-
-DEVICES_PER_HOST = 8
 
 H100 = """
     platform_name: "CUDA"
@@ -54,9 +53,12 @@ class Plugin(NamedTuple):
 
 
 def topology(devices: int) -> dict[str, str]:
-    """What `jax.experimental.topologies` needs to make at least that many compile-only devices."""
-    hosts = -(-devices // DEVICES_PER_HOST)
-    return {"platform": "cuda", "target_config": H100, "topology": f"1x{hosts}x{DEVICES_PER_HOST}"}
+    """What `jax.experimental.topologies` needs to make at least that many compile-only devices.
+
+    Each node is a slice of its own, since NVLink ends at the node.
+    """
+    nodes = -(-devices // GPUS_IN_A_NODE)
+    return {"platform": "cuda", "target_config": H100, "topology": f"{nodes}x1x{GPUS_IN_A_NODE}"}
 
 
 def require(plugin: Plugin, python: str | None) -> None:

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spmdsim._util import files
-from spmdsim.compiler.options import PLATFORMS, Flags, checked_flags
+from spmdsim.compiler.flags import Flags, checked_flags, flags_of_jax
+from spmdsim.compiler.options import PLATFORMS
 from spmdsim.errors import InputError, UnsupportedError
 from spmdsim.frontend.load import load
 from spmdsim.frontend.lowering import platform_name
@@ -84,11 +85,11 @@ def job_for(
             if lowered.saved is not None or (partitions_of(text) == 1 and "sdy.mesh" in text):
                 program = load(lowered.saved or text)  # which counts the devices of its mesh
                 text, notes = subjects.module_text(program), _gaps(program)
-            job = Job(child, text, timeout, flags=lowered.flags | given, notes=notes)
+            job = Job(child, text, timeout, flags=flags_of_jax() | lowered.flags | given, notes=notes)
             yield _on(platform or _or_the_projects(lowered.platform), job)
         return
     program = subjects.program_of(subject, args, kwargs, platform)
-    own, flags = _or_the_projects(program.platform), dict(program.compiler_options)
+    own, flags = _or_the_projects(program.platform), flags_of_jax() | checked_flags(dict(program.compiler_options))
     if isinstance(subject, Plan):
         own, flags = subject._prediction.options.platform, dict(subject._prediction.options.given)
     text, notes = subjects.module_text(program), (*subjects.unheeded(subject, program, args, kwargs), *_gaps(program))

@@ -42,6 +42,7 @@ RELAYED = "SpmdsimRelayedPartitioning"
 """The target that the parent gives a `custom_partitioning` whose partition function it holds."""
 
 _LOWERED: list[Any] = []  # A script's own partition functions live as long as its Lowered.
+_LEVELS = {"optimization_level": "UNKNOWN", "memory_fitting_level": "O2"}
 _IDENTITIES = ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier")
 
 
@@ -94,7 +95,7 @@ def lower(path: str, name: str, inputs: str = "", platform: str | None = None) -
     if isinstance(program, jax.stages.Traced):
         program = program.lower(lowering_platforms=(platform or "cpu",))
     saved: str | bytes | None = None
-    text, platforms, flags = "", [platform or "cpu"], ()
+    text, platforms, flags = "", [platform or "cpu"], list[tuple[str, Any]]()
     if isinstance(program, jax.stages.Lowered):
         _LOWERED.append(program)
         lowering: Any = program._lowering
@@ -113,7 +114,8 @@ def lower(path: str, name: str, inputs: str = "", platform: str | None = None) -
         "module": text,
         "saved": saved,
         "platform": min(platforms),
-        "flags": dict(flags),
+        "flags": {name: getattr(value, "name", value) for name, value in flags},
+        "config": {name: value for name, value in jax.config.values.items() if name.endswith(("_level", "_effort"))},
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "inputs": [pack(x) for x in getattr(script, inputs)()] if inputs else [],
         "devices": len(jax.devices()),
@@ -149,6 +151,8 @@ def compile_(
     from jax.interpreters import mlir
     from jaxlib import xla_client
 
+    for name, usual in _LEVELS.items():  # Every release of JAX reads a level's name from its own settings.
+        jax.config.update(f"jax_{name}", options.pop(name, usual))
     if "lapack_" in module:  # lowering any factorisation loads LAPACK, without which its calls segfault
         jax.jit(jax.numpy.linalg.qr).lower(np.eye(2, dtype=np.float32))
     with mlir.make_ir_context():

@@ -48,3 +48,59 @@ def test_a_tpu_gets_the_shared_passes_and_a_caveat():
 def test_bad_flags(flags):
     with pytest.raises(spmdsim.InputError, match="Give"):
         spmdsim.predict(gradient, X, compiler_options=flags)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--xla_disable_hlo_passes=reduce-scatter-creator --xla_disable_hlo_passes=all-reduce-folder",
+        """--xla_disable_hlo_passes='reduce-scatter-creator' --xla_dump_to="it's \\"here\\"" """,
+        "--xla_dump_to=it's\n--xla_disable_hlo_passes=reduce-scatter-creator # --xla_gpu_pipeline_all_gather=on",
+    ],
+)
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_xla_flags_are_read_as_xla_reads_them(text, in_a_file, monkeypatch, tmp_path):
+    (tmp_path / "flags").write_text(text)
+    monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags") if in_a_file else text)
+    assert finished() == ["all_reduce"] and not caveats()
+
+
+def test_a_setting_with_no_bearing_is_left_in_peace():
+    assert not caveats(
+        xla_disable_hlo_passes="rematerialization",
+        xla_gpu_enable_pipelined_all_gather=False,
+        xla_gpu_enable_while_loop_double_buffering="false",
+        xla_gpu_enable_latency_hiding_scheduler=True,
+        xla_gpu_enable_command_buffer="",
+        optimization_level="O0",
+    )
+    assert not caveats("cpu", optimization_level="O1")
+
+
+@pytest.fixture
+def level_o1():
+    jax.config.update("jax_optimization_level", "O1")
+    yield
+    jax.config.update("jax_optimization_level", "UNKNOWN")
+
+
+def test_jaxs_optimization_level_is_named_however_it_is_given(level_o1):
+    assert "optimization_level O1" in caveats() == caveats(optimization_level=19)
+    assert not caveats(optimization_level="UNKNOWN")
+
+
+@pytest.mark.needs_gpu_compiler
+def test_xla_is_observed_at_jaxs_optimization_level(level_o1):
+    def loop(x):
+        return jax.lax.fori_loop(0, 4, lambda _, x: jax.numpy.roll(x, 1, 0), x)
+
+    levels = {}, {"optimization_level": "UNKNOWN"}
+    unrolled, plain = (spmdsim.observe(loop, X, platform="gpu", stage="final", compiler_options=o) for o in levels)
+    assert ([c.count for c in unrolled.collectives], [c.count for c in plain.collectives]) == ([2, 2], [4])
+
+
+def test_libtpu_init_args_are_for_a_tpu_alone(monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_disable_hlo_passes=reduce-scatter-creator --xla_tpu_spmd_x=false")
+    plan = spmdsim.predict(gradient, X, platform="gpu")
+    assert not plan.caveats and "xla_tpu_spmd_x" in caveats("tpu")
+    assert [plan.cost(chip).collectives[0].kind for chip in ("h100", "tpu-v5e")] == ["reduce_scatter", "all_reduce"]

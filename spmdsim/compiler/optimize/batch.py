@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
+from spmdsim.compiler.flags import Flags
 from spmdsim.compiler.optimize.collectives import is_plain, reason_after, reduction_of
 from spmdsim.compiler.optimize.dependencies import Dependencies
-from spmdsim.compiler.options import Flags
 from spmdsim.compiler.passes import Compilation, GraphPass
 from spmdsim.ir import Block, Op
 from spmdsim.ir.graph import Graph

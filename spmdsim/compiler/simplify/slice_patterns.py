@@ -18,7 +18,7 @@ from functools import cached_property
 
 from spmdsim.compiler.passes import Compilation, module_pass
 from spmdsim.ir import NO_ATTRS, Attrs, Block, Literal, Op, Type, Value, tensor
-from spmdsim.ir.builder import replaced
+from spmdsim.ir.builder import index_dtype, replaced
 from spmdsim.ir.dataflow import Users, needed, users
 from spmdsim.ir.nodes import Module, StandIn
 from spmdsim.ir.ops import ALL_ELEMENTWISE, ROTATE, WITH_BODY, manual_mesh
@@ -183,7 +183,7 @@ def _slices_around_array(found: _Matches, op: Op) -> list[Op] | None:
     low, high, extent = op.operands[0].shape[dim], op.operands[2].shape[dim], type.shape[dim]
     writer, none = _Writer(op), (0,) * type.rank
     padded = writer.pad(x, writer.constant(0, type.dtype), replaced(none, dim, low), replaced(none, dim, high))
-    index = writer.write("iota", (), type.with_dtype("i32"), Attrs(iota_dimension=dim))
+    index = writer.write("iota", (), type.with_dtype(index_dtype(extent)), Attrs(iota_dimension=dim))
     merged = padded
     for (cut, *changes), place, direction, edge in ((left, 0, "LT", low), (right, extent - high, "GE", extent - high)):
         source = writer.rotate(padded, (place - low - cut.attrs.start_indices[dim]) % extent)
@@ -191,7 +191,7 @@ def _slices_around_array(found: _Matches, op: Op) -> list[Op] | None:
             writer.write(change.name, (source,), type.with_dtype(change.result.type.dtype), change.attrs)
             source = writer.sharded(change.result.sharding)
         edges = writer.write(
-            "broadcast_in_dim", (writer.constant(edge, "i32"),), index.type, Attrs(broadcast_dimensions=())
+            "broadcast_in_dim", (writer.constant(edge, index.type.dtype),), index.type, Attrs(broadcast_dimensions=())
         )
         in_margin = writer.write(
             "compare", (index, edges), type.with_dtype("i1"), Attrs(comparison_direction=direction)

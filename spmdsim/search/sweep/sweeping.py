@@ -17,7 +17,7 @@ from numbers import Real
 from typing import Any
 
 from spmdsim._util import limits
-from spmdsim.compiler.options import checked_flags
+from spmdsim.compiler.flags import checked_flags
 from spmdsim.cost import targets
 from spmdsim.errors import InputError
 from spmdsim.records.failure import failure_of

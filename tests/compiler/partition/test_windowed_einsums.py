@@ -83,3 +83,11 @@ def test_only_a_gpu_loops_and_only_when_told(platform, flags):
 def test_a_release_that_loops_only_on_real_gpus_gets_a_caveat():
     found = predict(jnp.dot, *[X.arg((8, 8), "x")] * 2, platform="gpu", compiler_options=ALWAYS)
     assert ("On real GPUs" in str(found.caveats)) != BEHAVIOURS.windowed_einsums_need_no_card
+
+
+def test_no_ring_is_formed_among_more_gpus_than_a_node_has():
+    two_nodes = On(x=16)
+    made = plan(
+        two_nodes, lambda a, b: two_nodes.pin(a @ b, "x"), two_nodes.arg((32, 16), "x"), two_nodes.arg((16, 8), "x")
+    )
+    assert made.collectives.counts() == {"all_gather": 1}

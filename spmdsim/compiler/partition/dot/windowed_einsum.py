@@ -49,8 +49,8 @@ class Ring(NamedTuple):
 
 
 def ring_for(ctx: Context, op: Op, c: Contraction) -> Ring | None:
-    """The first ring that fits, of those that move enough."""
-    if ctx.job.options.platform != "gpu" or not (rings := _rings(c)):
+    """The first ring that fits, of those that move enough. No ring is formed among more devices than NVLink joins."""
+    if ctx.job.options.platform != "gpu" or c.want.size > ctx.job.options.nvlink_domain or not (rings := _rings(c)):
         return None
     ring = next((ring for ring in rings if _is_large(ctx, op, c, ring.weighed)), None)
     if ring and not ctx.behaviours.windowed_einsums_need_no_card:
