@@ -20,6 +20,7 @@ from spmdsim.errors import Error
 
 COMMANDS = {
     "demo": "show a roll and a tensor-parallel MLP, with no set-up",
+    "learn": "copy the course on sharding into a folder, and open it",
     "watch": "run a script as it is, and list the collectives of each program that it compiles",
     "predict": "list the collectives of a program, without compiling it",
     "explain": "say why a collective or a sharding is there",

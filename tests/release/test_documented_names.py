@@ -1,5 +1,5 @@
 """What the manual shows is the public interface: its names, keywords, commands and flags exist, and no others are
-exported. `tests/teach/test_lessons.py` runs its examples."""
+exported. `tests/test_manual.py` runs its examples."""
 
 import inspect
 import re

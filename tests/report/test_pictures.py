@@ -64,6 +64,7 @@ PICTURES = {
     "one device": lambda: plots.shards(jax.numpy.ones((2, 2), jax.numpy.bfloat16) / 3),
     "complex": lambda: plots.shards(np.arange(4) * (0.5 + 1j), NamedSharding(MESH, P("y"))),
     "rank 5": lambda: plots.shards("f32[4@a,3,5@b,6@c,7@d]{U:e}", "a=2,b=2,c=2,d=2,e=2"),
+    "narrow partial results": lambda: plots.shards("f32[1]{U:y}", MESH),
     "8,192 devices": lambda: plots.shards("bf16[8192@data,4096@model]", "data=256,model=32"),
     "a sharding alone": lambda: plots.shards(NamedSharding(MESH, P(("y", "x")))),
     "roll": lambda: plots.collective(cases.roll()),

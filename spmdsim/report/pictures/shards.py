@@ -42,7 +42,7 @@ def diagram(
     y = 0.0
     previous: tuple[int, ...] | None = None
     for panel in fold(list(itertools.product(*(range(count) for count in plane.panel_counts))), 4):
-        width = _ELLIPSIS if panel is None else plane.width
+        width = _ELLIPSIS if panel is None else max(plane.width, width_of(plane.caption(panel), SMALL) - 14)
         if x > left and x + width > _PAGE and panel is not None:
             x, y = left, y + plane.height + 44
         if panel is None:
@@ -170,11 +170,13 @@ class _Plane:
         spans = ((self.array.counts[d], *self.array.span(d, shard)) for d, shard in enumerate(index))
         return f"[{','.join(':' if count == 1 else f'{low}:{high}' for count, low, high in spans)}]"
 
+    def caption(self, panel: tuple[int, ...]) -> str:
+        partial = f"partial {panel[-1] + 1} of {self.panel_counts[-1]}" if self.panel_counts[-1] > 1 else ""
+        return "  ".join(filter(None, [*map(self._label, self.others, panel), partial]))
+
     def draw(self, left: float, top: float, panel: tuple[int, ...]) -> None:
         index: dict[int | None, int] = dict(zip(self.others, panel))
-        caption = [self._label(d, shard) for d, shard in index.items()]
-        caption += [f"partial {panel[-1] + 1} of {self.panel_counts[-1]}"] * (self.panel_counts[-1] > 1)
-        self.drawing.text(left, top + 3, "  ".join(filter(None, caption)), size=SMALL, align="left", bold=True)
+        self.drawing.text(left, top + 3, self.caption(panel), size=SMALL, align="left", bold=True)
         y = top + 24 if self._count(self.across) > 1 else top + 12
         for i, row in enumerate(self.rows):
             x, height = left, _ELLIPSIS if row is None else CHIP + self.body
