@@ -237,6 +237,7 @@ class _DryWatch(_Watch):
         from spmdsim.watching.dry_run.sandbox import Worker
 
         self._scribe = Worker()
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # It cleans up after the loader's workers.
         self._overlay = self._patches.enter_context(guarding_files(for_good=True))
         status = main.run()
         if os.getpid() == self._process:

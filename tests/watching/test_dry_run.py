@@ -281,14 +281,16 @@ def test_it_ends_in_the_last_loop_and_not_in_those_before(capsys):
     assert "settled into a loop" in capsys.readouterr().out
 
 
-def test_a_loop_that_fills_the_memory_is_waited_for(monkeypatch):
+def test_a_loop_that_fills_the_memory_or_leaves_it_alone_is_waited_for(monkeypatch):
     from spmdsim.watching.dry_run import settling
 
-    monkeypatch.setattr(settling, "_PATIENCE", [settling.Patience(0, 20, 60)])
-    make = jax.jit(lambda: jnp.ones((1024, 1024)))
-    with dry():
-        layers = [make() for _ in range(60)]
-    assert len(layers) == 60
+    monkeypatch.setattr(settling, "_PATIENCE", [settling.Patience(0, 20, 20, 60)])
+    make, tick = jax.jit(lambda like: like + 1), jax.jit(lambda count: count + 1)
+    with dry() as plans:
+        layers = [jnp.ones((1024, 1024))]
+        layers += [make(layers[0]) for _ in range(60)]
+        ticks = [tick(0) for _ in range(60)]
+    assert (len(layers), len(ticks)) == (61, 60) and plans[0].memory.argument_bytes == 4 << 20
 
 
 @pytest.mark.parametrize("is_dry", [False, True])

@@ -13,6 +13,7 @@ from spmdsim.records.units import counted, format_bytes, format_seconds, listed_
 from spmdsim.watching.compiles import Call
 from spmdsim.watching.dry_run.executables import Executable
 from spmdsim.watching.dry_run.run import DryRun
+from spmdsim.watching.dry_run.settling import MINOR
 from spmdsim.watching.watcher import Watched, reason_of
 
 _MATTERS = 0.01  # Of the time of the step's calls, or of the chip's memory.
@@ -33,19 +34,26 @@ class Priced:
         return self.cost.step_seconds * max(self.calls, 1)
 
     @property
+    def kept_alive(self) -> int:
+        return self.watched.plan._prediction.program.kept_alive
+
+    @property
     def works_on_state(self) -> bool:
-        return self.cost.memory.output_bytes < _INITIALISER * self.cost.memory.argument_bytes
+        """It is no initialiser, and no helper that leaves the model alone."""
+        memory = self.cost.memory
+        is_minor = memory.peak - self.kept_alive < MINOR * self.kept_alive
+        return not is_minor and memory.output_bytes < _INITIALISER * memory.argument_bytes
 
     @property
     def rank(self) -> tuple[bool, bool, bool, bool, float]:
         """The step is the program that ranks highest."""
         is_wanted, is_jitted = self.watched.is_wanted, not self.watched.is_eager
-        return is_wanted, is_jitted, self.is_in_the_loop, self.works_on_state, self.seconds
+        return is_wanted, is_jitted, self.works_on_state, self.is_in_the_loop, self.seconds
 
     @property
     def verdict(self) -> str:
         cost = self.cost
-        kept = self.watched.plan._prediction.program.kept_alive
+        kept = self.kept_alive
         peak = f"{format_bytes(cost.peak_memory)} at the peak"
         if kept > _MATTERS * cost.peak_memory:
             peak += f", {format_bytes(kept)} of it in the script's other arrays"
@@ -96,7 +104,7 @@ class Answer:
         return not self.step or other.seconds >= _MATTERS * self.step.seconds
 
     def _matters(self, other: Priced) -> bool:
-        own = other.cost.peak_memory - other.watched.plan._prediction.program.kept_alive
+        own = other.cost.peak_memory - other.kept_alive
         return self._is_slow(other) or own >= _MATTERS * other.cost.target.memory
 
     def opening(self) -> Iterator[str]:

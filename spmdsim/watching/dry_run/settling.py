@@ -8,11 +8,13 @@ earlier turns:
     decoding     a cache, or a sum   an update may follow
     evaluating   next to nothing     it may well come before the real work
 
-A loop that fills the memory is still building something, and is waited for.
+A loop that fills the memory is still building something, and is waited for. So is one that leaves nearly all of the
+script's arrays alone, such as a timer's while the data loader starts.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Hashable
@@ -20,15 +22,18 @@ from typing import NamedTuple
 
 
 class Patience(NamedTuple):
-    """For a loop that feeds back this `share` of its data. It ends with the `calls` or the `seconds`."""
+    """For a loop that feeds back this `share` of its data. It ends after `most` calls, or `least` and some `seconds`."""
 
     share: float
-    calls: int
+    most: float
+    least: int
     seconds: float
 
 
-_PATIENCE = (Patience(0.9, 200, 3), Patience(0.01, 1000, 5), Patience(0, 5000, 20))
-_LEAST_CALLS = 3
+_PATIENCE = (Patience(0.9, 200, 3, 3), Patience(0.01, 1000, 10, 5), Patience(0, 5000, 50, 20))
+_ASIDE = Patience(0, math.inf, 100, 60)
+MINOR = 0.01
+"""A program that touches less than this share of the script's arrays is not its work."""
 _LEAST_STATE = 1 << 20  # Fewer bytes are a counter or a key.
 _GROWTH = 1.25
 
@@ -58,14 +63,18 @@ class Settling:
         if alive > _GROWTH * self._most_alive + _LEAST_STATE:
             self._most_alive = alive
             self.start_again()
-        waited = (time.monotonic() - self._since) / self._factor
-        if is_eager:  # One turn of a loop may call an op thousands of times, so only the clock counts.
-            self.eager[program] += 1
-            return self.eager[program] >= _LEAST_CALLS and waited > _PATIENCE[-1].seconds
-        self.loop[program] += 1
-        self._largest = max(self._largest, arguments)
-        if arguments < self._largest or self.loop[program] < _LEAST_CALLS:
+        calls = self.eager if is_eager else self.loop
+        calls[program] += 1
+        if not is_eager:
+            self._largest = max(self._largest, arguments)
+        if arguments < self._largest and (not is_eager or self._largest >= MINOR * alive):
             return False
-        share = fed_back / max(arguments, alive) if fed_back >= _LEAST_STATE else 0
-        patience = next(each for each in _PATIENCE if share >= each.share)
-        return self.loop[program] >= patience.calls * self._factor or waited > patience.seconds
+        if is_eager:  # One turn of a loop may call an op thousands of times, so only the clock counts.
+            patience = _PATIENCE[-1]._replace(most=math.inf) if arguments >= MINOR * alive else _ASIDE
+        elif arguments < MINOR * alive:
+            patience = _ASIDE
+        else:
+            share = fed_back / max(arguments, alive) if fed_back >= _LEAST_STATE else 0
+            patience = next(each for each in _PATIENCE if share >= each.share)
+        made, waited = calls[program] / self._factor, (time.monotonic() - self._since) / self._factor
+        return made >= patience.most or (made >= patience.least and waited > patience.seconds)
