@@ -1,9 +1,9 @@
-import jax
 import pytest
 
+import spmdsim
 from spmdsim.xla.child import Pool, borrow
 
-jax.config.update("jax_num_cpu_devices", 16)
+spmdsim.force_host_devices(16)
 
 pytest_plugins = ["pytester"]
 

@@ -5,13 +5,12 @@ A GPU node is one host, and a rack of 72 has a host for every four GPUs. A TPU's
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 import numpy as np
 
 from spmdsim.cost.targets import Target
-from spmdsim.cost.topology import Placement, place
+from spmdsim.cost.topology import Placement, machine
 
 _NODE = 8  # The most devices that one host holds.
 
@@ -27,10 +26,10 @@ def devices_per_host(target: Target, devices: int) -> int:
 
 def numbered(target: Target, devices: int) -> Placement:
     """A whole machine, with its devices in the order of their ids: slice by slice, and then host by host."""
-    placed = place([("devices", devices)], target)
-    sites = np.indices(placed.shape).reshape(len(placed.shape), -1)
+    axes = machine(target, devices, target.slice_shape)
+    sites = np.indices([axis.size for axis in axes]).reshape(len(axes), -1)
     if target.kind == "torus":
-        slices, x, y, z = [*sites[: 1 + len(placed.slice_shape)], 0 * sites[0], 0 * sites[0]][:4]
+        slices, x, y, z = [*sites[: 1 + len(target.largest_slice)], 0 * sites[0], 0 * sites[0]][:4]
         side = math.inf if devices_per_host(target, devices) == devices else 2
         sites = sites[:, np.lexsort([x, y, x // side, y // side, z, slices])]
-    return dataclasses.replace(placed, coordinates=sites.T)
+    return Placement(target, axes, (("devices", devices),), sites.T)

@@ -133,16 +133,18 @@ def _place(
 ) -> Placement:
     sizes, wanted = dict(mesh), dict(choices)
     crossing = {name: sizes[name] for name, on in choices if on == (NETWORK,)}
-    cores = math.gcd(math.prod(sizes.values()) // math.prod(crossing.values()), 2 if target.cores else 1)
-    chips = math.prod(sizes.values()) // cores
-    if given:
-        shape = _checked_shape(given, target, chips, cores)
-    else:
-        shape = _default_shape(target, chips // math.prod(crossing.values()))
-    axes = _physical_axes(target, shape, chips // math.prod(shape), cores)
+    axes = machine(target, math.prod(sizes.values()), given, math.prod(crossing.values()))
     if crossing.keys() == wanted.keys() and axes[0].size % math.prod(crossing.values()) == 0:
         return Placement(target, axes, mesh, as_jax_does(sizes, axes, crossing, target.device_kind))
     return Placement(target, axes, mesh, as_asked(sizes, axes, wanted))
+
+
+def machine(target: Target, devices: int, shape: tuple[int, ...] | None, slices: int = 1) -> tuple[PhysicalAxis, ...]:
+    """The axes of so many devices, in slices of that `shape`, or else of the largest that gives so many `slices`."""
+    cores = math.gcd(devices // slices, 2 if target.cores else 1)
+    chips = devices // cores
+    shape = _checked_shape(shape, target, chips, cores) if shape else _default_shape(target, chips // slices)
+    return _physical_axes(target, shape, chips // math.prod(shape), cores)
 
 
 def _checked_choices(placement: AxisChoices, sizes: dict[str, int]) -> dict[str, tuple[str, ...]]:

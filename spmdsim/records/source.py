@@ -22,6 +22,7 @@ from spmdsim._util.terminal import one_line, printable
 
 PHASES = ("forward", "recomputed", "backward")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHON = os.path.dirname(os.__file__) + os.sep  # its standard library
 _DEMO = os.path.join(_PACKAGE, "cli", "demo.py")  # which plays the user
 _LIBRARY = re.compile(r"(?:.*[/\\])?(?:site|dist)-packages[/\\](.*)", re.DOTALL)
 _FRAMEWORKS = frozenset(
@@ -121,7 +122,7 @@ class Source:
 
 @lru_cache(maxsize=1024)
 def _is_own(file: str) -> bool:
-    return file == _DEMO or not (_in_library(file) or file.startswith((_PACKAGE, "<frozen ")))
+    return file == _DEMO or not (_in_library(file) or file.startswith((_PACKAGE, _PYTHON, "<frozen ")))
 
 
 @lru_cache(maxsize=1024)

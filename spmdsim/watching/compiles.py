@@ -21,11 +21,10 @@ from spmdsim._util import jax_version
 from spmdsim._util.jax_version import relying_on_jax
 from spmdsim._util.settings import settings
 from spmdsim._util.terminal import one_line
-from spmdsim.records.source import Frame, Source, is_installed
+from spmdsim.records.source import Frame, Source
 from spmdsim.watching.patches import Patches
 
 _CONSTANTS = 1 << 16  # The elements of a larger one do not tell two programs apart.
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CONTROL_FLOW = ("scan", "while", "cond")
 
 
@@ -44,13 +43,7 @@ def source_of(frame: FrameType | None = None) -> Source:
     packages = settings().packages
     walk = traceback.walk_stack(frame or sys._getframe())
     frames = (Frame(each.f_code.co_filename, line, each.f_code.co_qualname) for each, line in walk)
-    return Source(
-        tuple(each.claimed_by(packages) for each in frames if not (each.is_spmdsim or _is_pythons(each.file)))
-    )
-
-
-def _is_pythons(file: str) -> bool:
-    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+    return Source(tuple(each.claimed_by(packages) for each in frames if not each.is_spmdsim))
 
 
 class Compile(NamedTuple):

@@ -59,9 +59,10 @@ def test_a_script_is_stopped_and_its_findings_fail(tmp_path):
     assert len(json.loads((tmp_path / "plan.json").read_text())["collectives"]) == 1
 
 
-def test_an_exit_status_is_the_scripts_and_jax_is_not_imported_for_it(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--dry-run", "--devices", 64]])
+def test_an_exit_status_is_the_scripts_and_jax_is_not_imported_for_it(tmp_path, flags):
     (tmp_path / "job.py").write_text("import sys; sys.exit(7 + ('jax' in sys.modules))")
-    assert command("watch", "--target", "h100", "job.py", folder=tmp_path).returncode == 7
+    assert command("watch", *flags, "--target", "tpu-v5e", "job.py", folder=tmp_path).returncode == 7
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ class Answer:
             yield "The script reached no step."
         others = [each for each in self.programs if each is not self.step and self._matters(each)]
         others.sort(key=lambda each: each.cost.fits)
-        lines = [f"{'the eager ' if o.watched.is_eager else ''}{o.watched.call}: {o.verdict}" for o in others[:_OTHERS]]
+        lines = [f"{self._name_of(each)}: {each.verdict}" for each in others[:_OTHERS]]
         lines += [f"and {len(others) - _OTHERS} more, which --json lists"] if len(others) > _OTHERS else []
         size, source = self._run.fullest
         if size > max(map(_peak, self.programs), default=0):
@@ -126,6 +126,12 @@ class Answer:
         lines += [f"{call}: not predicted. {reason}" for call, reason in self.failures]
         if lines:
             yield from ("", "Other programs:" if self.step else "Programs:", *(f"  {line}" for line in lines))
+
+    def _name_of(self, other: Priced) -> str:
+        call = other.watched.call
+        if self.step and call == self.step.watched.call:
+            return f"{one_line(call.name)}, as compiled for other arguments"
+        return f"the eager {call}" if other.watched.is_eager else str(call)
 
     def closing(self) -> Iterator[str]:
         if source := self._run.far_read:

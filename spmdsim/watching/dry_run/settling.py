@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 
 class Patience(NamedTuple):
-    """For a loop that feeds back this `share` of its data. It ends after `most` calls, or `least` and some `seconds`."""
+    """For a loop that feeds back this `share` of its data. It gets `most` calls, or `least` and some `seconds`."""
 
     share: float
     most: float
