@@ -6,7 +6,8 @@
                                              all_to_all f32[4,4,2] over y       added
 
 Matching goes in rounds, from the strictest likeness to the loosest. Source lines only break ties, so that of ten
-equal gathers it is the new one that is reported, and moving code changes nothing.
+equal gathers it is the new one that is reported, and moving code changes nothing. Two that move different amounts are
+paired only if something shows that they are one array: their shapes or their lines.
 
 XLA for GPU flattens what it batches. So a finished program is matched with a prediction, or with the CPU's program, by
 the elements that move:
@@ -17,8 +18,8 @@ the elements that move:
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from typing import NamedTuple
 from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.outline import Outline, outline
 from spmdsim.analysis.routes import route
+from spmdsim.analysis.usage import TOLERANCE, Move, Usage
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.records.collective import Collective, Collectives
 from spmdsim.sharding.mesh import Mesh
@@ -50,6 +52,7 @@ class Decisions:
     platform: str = ""
     devices: int = 0
     module: str = ""
+    usage: Usage = Usage()  # noqa: RUF009 (it is immutable)
 
     @staticmethod
     def predicted(prediction: Prediction) -> Decisions:
@@ -93,16 +96,22 @@ class Resized(NamedTuple):
 
 @dataclass(frozen=True)
 class Changes:
-    """True if there are any."""
+    """True if there are any. `step` and `peak` are None unless both sides have them, on the same basis."""
 
     added: Collectives
     removed: Collectives
     resized: tuple[Resized, ...]
     bytes_before: int
     bytes_after: int
+    step: Move | None = None
+    peak: Move | None = None
+
+    @property
+    def in_collectives(self) -> bool:
+        return bool(self.added or self.removed or self.resized)
 
     def __bool__(self) -> bool:
-        return bool(self.added or self.removed or self.resized)
+        return bool(self.in_collectives or self.step or self.peak)
 
 
 class _Entry(NamedTuple):
@@ -112,19 +121,52 @@ class _Entry(NamedTuple):
     amount: Hashable
 
 
-_ROUNDS: tuple[Callable[[_Entry], Hashable], ...] = (
-    lambda e: (e.role, e.amount, e.collective.source.path, e.collective.source.line),
-    lambda e: (e.role, e.amount, e.collective.source.path),
-    lambda e: (e.role, e.amount, e.collective.source.line),
-    lambda e: (e.role, e.amount),
-    lambda e: (e.role, e.collective.source.path),
-    lambda e: (e.role, e.collective.shape),
-    lambda e: (e.role, e.collective.source.line),
-    lambda e: e.role,
+class _Round(NamedTuple):
+    """Pairs those with the same role and `likeness`, unless that is None. If `loose`, only where there are two."""
+
+    likeness: Callable[[_Entry], Hashable]
+    loose: bool = False
+
+
+def _line(entry: _Entry) -> Hashable:
+    return entry.collective.source.line
+
+
+def _op(entry: _Entry) -> Hashable:
+    """Whatever the jitted function is called."""
+    return entry.collective.source.path.partition("/")[2]
+
+
+_SAME_ARRAY = (
+    _Round(lambda e: (e.amount, _op(e), _line(e))),
+    _Round(lambda e: (e.amount, _op(e))),
+    _Round(lambda e: (e.amount, _line(e))),
+    _Round(lambda e: e.amount),
+    _Round(lambda e: (e.collective.shape, _op(e), _line(e))),
+    _Round(lambda e: (e.collective.shape, _op(e))),
+    _Round(lambda e: (e.collective.shape, _line(e))),
 )
 
 
-def changes(before: Decisions, after: Decisions, *, counts: bool = True) -> Changes:
+def _rounds(entries: Sequence[_Entry], have_lines: bool) -> Iterator[_Round]:
+    """Unless both sides `have_lines`, as when one is a snapshot, there are only shapes to go by."""
+
+    def resized_along(dim: int, entry: _Entry) -> Hashable:
+        c, line = entry.collective, _line(entry) if have_lines else 0
+        return None if dim >= len(c.shape) or line is None else (c.dtype, c.shape[:dim], c.shape[dim + 1 :], line)
+
+    yield from _SAME_ARRAY
+    if not have_lines:
+        yield _Round(lambda e: e.collective.shape)
+    for dim in range(max((len(entry.collective.shape) for entry in entries), default=0)):
+        yield _Round(partial(resized_along, dim), loose=True)
+    if have_lines:
+        yield _Round(
+            lambda e: _line(e) and (_line(e), _op(e), e.collective.why and e.collective.why.operand), loose=True
+        )
+
+
+def changes(before: Decisions, after: Decisions, *, counts: bool = True, tolerance: float = TOLERANCE) -> Changes:
     """Without `counts`, how often a collective runs is no part of what it is. A side with no mesh borrows one."""
     before, after = _with_mesh(before, after.mesh), _with_mesh(after, before.mesh)
     pairs, old, new = _match(before, after, counts)
@@ -133,7 +175,9 @@ def changes(before: Decisions, after: Decisions, *, counts: bool = True) -> Chan
         pairs, old, new = _without_rebatched(pairs, old, new)
     resized = tuple(Resized(a.collective, b.collective) for a, b in pairs if a.amount != b.amount)
     added, removed = (Collectives(entry.collective for entry in left) for left in (new, old))
-    return Changes(added, removed, resized, before.collectives.total_bytes, after.collectives.total_bytes)
+    step = Move.between(before.usage.step, after.usage.step, tolerance)
+    peak = Move.between(before.usage.peak, after.usage.peak, tolerance)
+    return Changes(added, removed, resized, before.collectives.total_bytes, after.collectives.total_bytes, step, peak)
 
 
 _Matching = tuple[list[tuple[_Entry, _Entry]], list[_Entry], list[_Entry]]
@@ -162,17 +206,18 @@ def _without_rebatched(pairs: list[tuple[_Entry, _Entry]], old: list[_Entry], ne
 
 def _match(before: Decisions, after: Decisions, counts: bool) -> _Matching:
     pairs, old, new = [], _entries(before, counts), _entries(after, counts)
-    for likeness in _ROUNDS:
-        waiting: dict[Hashable, deque[_Entry]] = defaultdict(deque)
-        for entry in old:
-            waiting[likeness(entry)].append(entry)
-        unmatched = []
-        for entry in new:
-            if alike := waiting[likeness(entry)]:
-                pairs.append((alike.popleft(), entry))
-            else:
-                unmatched.append(entry)
-        old, new = sorted(entry for alike in waiting.values() for entry in alike), unmatched
+    for likeness, is_loose in _rounds(new, all(any(map(_line, side)) for side in (old, new))):
+        if not (old and new):
+            break
+        alike: dict[Hashable, tuple[list[_Entry], list[_Entry]]] = defaultdict(lambda: ([], []))
+        for side, entries in enumerate((old, new)):
+            for entry in entries:
+                if (key := likeness(entry)) is not None:
+                    alike[entry.role, key][side].append(entry)
+        found = [pair for a, b in alike.values() if not is_loose or len(a) == len(b) == 1 for pair in zip(a, b)]
+        taken = {id(entry) for pair in found for entry in pair}
+        old, new = ([entry for entry in side if id(entry) not in taken] for side in (old, new))
+        pairs += found
     return pairs, old, new
 
 
@@ -181,12 +226,10 @@ def _with_mesh(decisions: Decisions, other: Mesh | None) -> Decisions:
 
 
 def _entries(decisions: Decisions, counts: bool) -> list[_Entry]:
-    return [
-        _Entry(
-            i, c, (c.kind, route(c, decisions.mesh)), (c.dtype, math.prod(c.shape), c.group_size, counts and c.count)
-        )
-        for i, c in enumerate(decisions.collectives)
-    ]
+    def amount(c: Collective) -> Hashable:
+        return c.dtype, math.prod(c.shape), c.filled_bytes, c.group_size, counts and (c.count, c.runs)
+
+    return [_Entry(i, c, (c.kind, route(c, decisions.mesh)), amount(c)) for i, c in enumerate(decisions.collectives)]
 
 
 def with_reasons(observed: Decisions, predicted: Decisions) -> Decisions:

@@ -1,6 +1,6 @@
 """spmdsim diff: what changed between programs, dumps, saved files, platforms or environments.
 
-It exits with 1 if anything did, or if that cannot be told.
+It exits with 1 if a collective did, or the step or the peak beyond the tolerance, or if that cannot be told.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from spmdsim.cli import common
 from spmdsim.cli.observe import add_compiler_arguments, add_mesh_argument, add_xla_arguments, compiler_of, subject_of
 from spmdsim.errors import InputError
 from spmdsim.frontend.script import Script
@@ -28,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="PATH",
         help="observe this environment's XLA; given once with one program, it is set against the current environment's",
+    )
+    parser.add_argument(
+        "--tolerance", type=float, default=0.05, metavar="SHARE", help="how far the step or the peak may move (0.05)"
     )
     parser.add_argument("--ops", action="store_true", help="set op counts and loops side by side, as for three or more")
     add_xla_arguments(parser)
@@ -50,19 +54,29 @@ class _Side(NamedTuple):
 def run(options: argparse.Namespace) -> int:
     from spmdsim.report import stored
     from spmdsim.xla import Observation, diff
+    from spmdsim.xla.observation import is_compiled
 
     names, sides = zip(*_sides(options))
-    variants = [_variant(side, options) for side in sides]
+    target = common.target_of(options) if len({side.platform for side in sides}) == 1 else None
+    variants = [_variant(side, options, target) for side in sides]
     for name, variant in zip(names, variants):
         if isinstance(variant, Observation) and not variant:
             print(stored.dumps(variant.to_json() | {"name": name}).rstrip() if options.json else f"{name}: {variant}")
             return 1
-    found = diff(*variants, names=names, mesh=options.mesh)
+    found = diff(
+        *variants, names=names, mesh=options.mesh, target=options.target and target, tolerance=options.tolerance
+    )
     if options.json:
         print(stored.dumps(found.to_json()), end="")
     else:
         print(f"{found.side_by_side()}\n\n{found}" if options.ops and len(variants) == 2 else found)
-    return int(bool(found))
+    if (
+        is_unseen := bool(options.python)
+        and found.memory_change is None
+        and not any(is_compiled(s.subject) for s in sides)
+    ):
+        print("XLA did not get as far as its buffers, so the peaks could not be compared.", file=sys.stderr)
+    return int(bool(found) or is_unseen)
 
 
 def _sides(options: argparse.Namespace) -> list[tuple[str, _Side]]:
@@ -92,7 +106,7 @@ def _sides(options: argparse.Namespace) -> list[tuple[str, _Side]]:
         names = _shortened(options.programs)
         return [(name, side(subject, pythons[0], platforms[0], flags)) for name, subject in zip(names, found)]
     if options.python and len(named) == 1:
-        pythons = [None] * (len(pythons) == 1) + pythons
+        pythons = [None, *pythons] if len(pythons) == 1 else pythons
         return [(python or "this environment", side(found[0], python, platforms[-1], flags)) for python in pythons]
     if flags and len(named) == 1:
         choices = {"without the flags": {}, "with them": flags}
@@ -102,10 +116,13 @@ def _sides(options: argparse.Namespace) -> list[tuple[str, _Side]]:
     return [(str(each), side(found[0], pythons[0], each, flags)) for each in platforms]
 
 
-def _variant(side: _Side, options: argparse.Namespace) -> Any:
+def _variant(side: _Side, options: argparse.Namespace, target: str | None) -> Any:
     from spmdsim.analysis.diff import Decisions
+    from spmdsim.cost import targets
     from spmdsim.xla import observe, subjects
     from spmdsim.xla.jobs import plan_for
+    from spmdsim.xla.observation import observed
+    from spmdsim.xla.pricing import priced
 
     subject, python, platform, flags, stage = side
     compiler: dict[str, Any] = {"platform": platform, "compiler_options": flags, "stage": stage}
@@ -117,16 +134,23 @@ def _variant(side: _Side, options: argparse.Namespace) -> Any:
         return observe(subject, stage=stage, mesh=options.mesh, module=options.module)
     if options.xla or options.python or options.stage:
         devices = options.devices if isinstance(subject, Script) else None
-        return observe(subject, **compiler, python=python, mesh=options.mesh, devices=devices, timeout=options.timeout)
-    return _predicted_apart(side, options.devices) if isinstance(subject, Script) else plan_for(subject, **compiler)
+        compiler |= {"python": python, "devices": devices, "timeout": options.timeout}
+        seen = observed(subject, **compiler, mesh=options.mesh, memory=True if options.python or target else None)
+        return priced(seen._decisions, plan_for(subject, **compiler), targets.load(target)) if seen and target else seen
+    return (
+        _predicted_apart(side, options.devices, target)
+        if isinstance(subject, Script)
+        else plan_for(subject, **compiler)
+    )
 
 
-def _predicted_apart(side: _Side, devices: int | None) -> Any:
+def _predicted_apart(side: _Side, devices: int | None, target: str | None) -> Any:
     """By `spmdsim predict` in a process of its own, since a script may configure JAX, which starts only once."""
     from spmdsim.xla import subjects
 
     words = [f"--flag={name}={value}" for name, value in side.compiler_options.items()]
-    words += [f"--platform={side.platform}"] * bool(side.platform) + [f"--devices={devices}"] * (devices is not None)
+    given = {"platform": side.platform, "devices": devices, "target": target}
+    words += [f"--{name}={value}" for name, value in given.items() if value is not None]
     words.append("--optimized" if side.stage == "final" else "--partitioned")
     with tempfile.TemporaryDirectory(prefix="spmdsim-diff-") as folder:
         record, script = Path(folder, "plan.json"), f"{side.subject.path}:{side.subject.name}"

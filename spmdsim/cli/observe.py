@@ -30,7 +30,9 @@ def add_xla_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_compiler_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_compiler_arguments(parser)
-    parser.add_argument("--target", help="a chip, such as h100, which implies the platform")
+    parser.add_argument(
+        "--target", help="a chip, such as h100, which implies the platform; diff prices each side on it"
+    )
     parser.add_argument(
         "--stage", choices=("partitioned", "final"), help="right after partitioning, or the final program"
     )

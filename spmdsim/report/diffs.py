@@ -8,19 +8,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from spmdsim.analysis.diff import Changes, Decisions
 from spmdsim.analysis.names import folded, place, place_key
 from spmdsim.analysis.outline import Outline
 from spmdsim.analysis.routes import route
+from spmdsim.analysis.usage import Amount, Move
 from spmdsim.records.collective import PAIRWISE, Collective, Collectives
 from spmdsim.records.columns import aligned
 from spmdsim.records.source import Source
-from spmdsim.records.units import counted, format_bytes
+from spmdsim.records.units import counted, format_bytes, format_seconds
 from spmdsim.sharding.notation import format_type
 
 MAX_ROWS = 40
+_MOST_PLACES = 8
 _ROUTE_WIDTH = 48
 _Row = tuple[str, str, int, Collective]  # A mark, a description, the bytes, and where they come from.
 
@@ -40,8 +42,19 @@ def describe(c: Collective, *, whole: bool = False) -> str:
     if len(devices) > _ROUTE_WIDTH and not whole:
         size = "" if c.kind in PAIRWISE else f" in groups of {c.group_size}"
         devices = devices[: _ROUTE_WIDTH - len(size)].rstrip("0123456789>") + f"...{size}"
-    times = "" if c.count == 1 else f", {'?' if c.count is None else c.count} times"
-    return f"{c.kind} {format_type(c.dtype, c.shape)} {devices}{times}"
+    return f"{c.kind} {_array(c)} {devices}" + ("" if c.count == 1 else f", {_times(c)}")
+
+
+def _array(c: Collective) -> str:
+    operand = f" from {format_type(c.dtype, c._sent_shape)}" if c._sent_shape else ""
+    return format_type(c.dtype, c.shape) + operand
+
+
+def _times(c: Collective) -> str:
+    """`50 x ? times` is in a loop of unknown length, and in others that make 50 together."""
+    if c.count is None:
+        return "? times" if c.runs == 1 else f"{c.runs} x ? times"
+    return "1 time" if c.count == 1 else f"{c.count} times"
 
 
 def listing(collectives: Iterable[Collective], limit: int | None = MAX_ROWS) -> str:
@@ -60,13 +73,53 @@ def totals(collectives: Collectives) -> str:
 def observation(decisions: Decisions) -> str:
     mesh = f", on the mesh {decisions.mesh}" if decisions.mesh else ""
     notes = (f"Note: {note}" for note in decisions.notes)
-    parts = [f"{title(decisions)}{mesh}", listing(decisions.collectives, None), totals(decisions.collectives), *notes]
-    return "\n".join(filter(None, parts))
+    parts = [f"{title(decisions)}{mesh}", listing(decisions.collectives, None), totals(decisions.collectives)]
+    if peak := decisions.usage.peak:
+        parts.append(f"Its buffers take {format_bytes(peak.total)} on each device.")
+    return "\n".join(filter(None, [*parts, *notes]))
 
 
 def changed(changes: Changes) -> str:
+    step = changes.step is not None and _moved("step", changes.step, format_seconds)
+    peak = changes.peak is not None and _moved("peak", changes.peak, format_bytes)
+    return "\n".join(part for part in (_changed_collectives(changes), step, peak) if part)
+
+
+def _moved(what: str, move: Move, spell: Callable[[float], str]) -> str:
+    """The totals, and if they are too far apart the element types and the places that account for that."""
+    before, after = move.before, move.after
+    share = f"{move.change / before.total:+.0%}, " if before.total and move.change else ""
+    was = f" instead of {spell(before.total)}" if spell(before.total) != spell(after.total) else " either way"
+    verdict = f"{share}{'beyond' if move else 'within'} the tolerance of {move.tolerance * 100:g}%"
+    lines = [f"The {what}, {after.basis}, is {spell(after.total)}{was} ({verdict})."]
+    if not (move and before.parts and after.parts):
+        return lines[0]
+
+    def held(side: Amount, place: str) -> str:
+        return ", ".join(f"{spell(part.amount)} in {part.dtype}" for part in side.parts if part.place == place)
+
+    lines.append("  " + ", ".join(f"{dtype} {_signed(change, spell)}" for dtype, change in move.by_dtype().items()))
+    places = list(move.by_place().items())
+    if any(part.place for part in before.parts):
+        rows = [
+            [_signed(n, spell), at, f"{held(after, at) or 'nothing'}, was {held(before, at) or 'nothing'}"]
+            for at, n in places
+        ]
+    else:
+        rows = [["now at", at, held(after, at)] for at, _ in places]
+    lines += [f"    {row}" for row in aligned(rows[:_MOST_PLACES], ">")]
+    return "\n".join(lines)
+
+
+def largest(peak: Amount) -> list[str]:
+    """What fills a peak."""
+    rows = [[format_bytes(part.amount), part.dtype, part.place] for part in peak.parts[:_MOST_PLACES]]
+    return [f"  {row}" for row in aligned(rows, ">")]
+
+
+def _changed_collectives(changes: Changes) -> str:
     """Rows marked `-`, `+` and `~`, the costliest of each first, then the change in bytes."""
-    if not changes:
+    if not changes.in_collectives:
         sent = f" Each device sends {format_bytes(changes.bytes_after)}." if changes.bytes_after else ""
         return f"The collectives are the same.{sent}"
     rows = [("-", describe(c), -_sent(c), c) for c in changes.removed]
@@ -80,11 +133,11 @@ def changed(changes: Changes) -> str:
 
 
 def _resizing(old: Collective, new: Collective) -> str:
-    was = [format_type(old.dtype, old.shape)] if (old.dtype, old.shape) != (new.dtype, new.shape) else []
+    was = [_array(old)] if _array(old) != _array(new) else []
     if old.group_size != new.group_size:
         was.append(f"in groups of {old.group_size}")
-    if old.count != new.count:
-        was.append("? times" if old.count is None else counted(old.count, "time"))
+    if _times(old) != _times(new):
+        was.append(_times(old))
     return f"{describe(new)} (was {', '.join(was)})"
 
 
@@ -92,8 +145,8 @@ def _sent(c: Collective) -> int:
     return c.bytes * c.runs
 
 
-def _signed(count: int) -> str:
-    return "+" * (count > 0) + format_bytes(count)
+def _signed(amount: float, spell: Callable[[float], str] = format_bytes) -> str:
+    return f"+{spell(amount)}" if amount > 0 else spell(amount)
 
 
 def _rows(rows: Sequence[_Row], limit: int | None) -> str:
@@ -129,6 +182,9 @@ def side_by_side(names: Sequence[str], variants: Sequence[Decisions]) -> str:
     """A column for each variant: its communication, its loops, and the ops whose counts differ."""
     table = [["", *names], ["collectives", *(str(len(v.collectives)) for v in variants)]]
     table.append(["sent by each device", *(format_bytes(v.collectives.total_bytes) for v in variants)])
+    for what, spell in ("step", format_seconds), ("peak", format_bytes):
+        if all(amounts := [getattr(v.usage, what) for v in variants]):
+            table.append([what, *(spell(amount.total) for amount in amounts)])
     outlines = [outline for v in variants if (outline := v.outline)]
     if len(outlines) < len(variants):
         return "\n".join([*aligned(table, "<" + ">" * len(names)), "A snapshot keeps no ops or loops to set beside."])

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from spmdsim._util import files
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.estimate import cost
 from spmdsim.cost.targets import TargetLike
+from spmdsim.cost.usage import usage_of
 from spmdsim.errors import InputError
 from spmdsim.frontend import saved, stages
 from spmdsim.ir import write
@@ -22,7 +24,8 @@ def save_plan(prediction: Prediction, given: str | os.PathLike[str], target: Tar
     path = files.as_path(given)
     suffix = "" if os.fsdecode(given).endswith(("/", os.sep)) else path.suffix.lower()
     if suffix == ".json":
-        save({path: stored.dumps(stored.prediction_to_json(prediction))})
+        usage = None if target is None else usage_of(cost(prediction, target))
+        save({path: stored.dumps(stored.prediction_to_json(prediction, usage))})
     elif suffix in HTML:
         from spmdsim.report import page
 

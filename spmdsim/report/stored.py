@@ -24,6 +24,7 @@ from spmdsim._util import files
 from spmdsim.analysis.diff import Changes, Decisions
 from spmdsim.analysis.outline import Loop, Outline
 from spmdsim.analysis.routes import parse_route, route
+from spmdsim.analysis.usage import Move, Usage
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.errors import InputError
 from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives
@@ -54,10 +55,10 @@ def dumps(data: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f"  {json.dumps(key)}: {spelled(value)}" for key, value in data.items()) + "\n}\n"
 
 
-def prediction_to_json(prediction: Prediction) -> dict[str, Any]:
+def prediction_to_json(prediction: Prediction, usage: Usage | None = None) -> dict[str, Any]:
     main = prediction.annotated.module.main
     names = main.arg_names or [""] * len(main.body.args)
-    return decisions_to_json(Decisions.predicted(prediction)) | {
+    return decisions_to_json(replace(Decisions.predicted(prediction), usage=usage or Usage())) | {
         "simulates": prediction.xla,
         "arguments": [{"name": name, "type": repr(value)} for name, value in zip(names, main.body.args)],
         "results": [
@@ -81,6 +82,7 @@ def decisions_to_json(decisions: Decisions) -> dict[str, Any]:
         "collectives": [collective_to_json(c) for c in decisions.collectives],
         "caveats": list(decisions.notes),
         "program": outline and outline_to_json(outline),
+        "usage": msgspec.to_builtins(decisions.usage) if decisions.usage.peak else None,
     }
 
 
@@ -119,7 +121,17 @@ def changes_to_json(changes: Changes) -> dict[str, Any]:
         "resized": [{"before": collective_to_json(a), "after": collective_to_json(b)} for a, b in changes.resized],
         "bytes_before": changes.bytes_before,
         "bytes_after": changes.bytes_after,
+        "step": _move_to_json(changes.step),
+        "peak": _move_to_json(changes.peak),
     }
+
+
+def _move_to_json(move: Move | None) -> dict[str, Any] | None:
+    if move is None:
+        return None
+    totals = {"before": move.before.total, "after": move.after.total, "basis": move.after.basis}
+    verdict = {"tolerance": move.tolerance, "moved": bool(move)}
+    return totals | verdict | ({"by_dtype": move.by_dtype(), "by_place": move.by_place()} if move else {})
 
 
 def outline_to_json(outline: Outline) -> dict[str, Any]:
@@ -195,6 +207,7 @@ class _Record(msgspec.Struct):
     platform: str | None = None
     mesh: _Mesh | None = None
     program: _Program | None = None
+    usage: Usage | None = None
 
 
 def _decisions(record: _Record) -> Decisions:
@@ -206,7 +219,7 @@ def _decisions(record: _Record) -> Decisions:
         outline = Outline(program.ops, tuple(loops), program.fingerprint)
     collectives = Collectives(c.on(mesh) for c in record.collectives)
     about = record.of, record.stage, record.jax, record.caveats
-    return Decisions(collectives, mesh, *about, lambda: outline, record.platform or "")
+    return Decisions(collectives, mesh, *about, lambda: outline, record.platform or "", usage=record.usage or Usage())
 
 
 def checked_collective(kind: str, dtype: str, shape: list[int], devices: str, mesh: Mesh | None) -> Collective:

@@ -1,4 +1,4 @@
-"""Assertions about a program's communication, for any test runner. pytest users get them from the `spmd` fixture.
+"""Assertions about a program's communication, time and memory, for any test runner. pytest users get them from the `spmd` fixture.
 
 Each takes a function and its arguments, or anything else that `observe` or `predict` takes, or a plan or observation.
 It judges what XLA decides, since a prediction would not notice an upgrade of JAX. Give `of="prediction"`, or a plan,
@@ -11,6 +11,7 @@ from spmdsim.testing.assertions import (
     assert_agrees_with_xla,
     assert_bytes_at_most,
     assert_collectives,
+    assert_memory_at_most,
     assert_no_collectives,
     assert_no_last_resort,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "assert_agrees_with_xla",
     "assert_bytes_at_most",
     "assert_collectives",
+    "assert_memory_at_most",
     "assert_no_collectives",
     "assert_no_last_resort",
     "assert_snapshot",

@@ -7,14 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from spmdsim.analysis.diff import Decisions
+from spmdsim.cost.usage import peak_of
 from spmdsim.errors import InputError
 from spmdsim.records.collective import KINDS, Collective
+from spmdsim.records.source import file_label
 from spmdsim.records.units import format_bytes, parse_bytes
 from spmdsim.report import diffs
 from spmdsim.sharding.notation import format_axes
-from spmdsim.testing.judged import Judged, check_can_fail, warn
+from spmdsim.testing.judged import Judged, check_can_fail
 from spmdsim.xla import compare
+from spmdsim.xla.jobs import CPU_FOR_TPU
 from spmdsim.xla.observation import LAST_RESORT
+from spmdsim.xla.pricing import chip_for
 
 Key = tuple[str, frozenset[str] | None]
 """A kind of collective, with the axes that it crosses or None for any."""
@@ -51,22 +55,49 @@ def assert_collectives(program: Any, /, *args: Any, counts: Mapping[Any, int], *
         raise AssertionError(_report(".\n".join(faults), judged.explained()))
 
 
-def assert_bytes_at_most(program: Any, /, *args: Any, budget: float | str, **options: Any) -> None:
+def assert_bytes_at_most(
+    program: Any, /, *args: Any, budget: float | str, trips: int | Mapping[str, int] | None = None, **options: Any
+) -> None:
     """Each device sends at most `budget` in one call: a number of bytes, or text such as "1.5 MiB".
 
-    A loop runs as often as the arguments say. If they do not, it counts as one iteration, with a warning.
+    A loop runs as often as the arguments say. If they do not, `trips` must: as one number for all such loops, or by
+    each one's line, as in `{"solver.py:12": 100}`.
     """
     __tracebackhide__ = True
     limit, judged = _bytes(budget), Judged(program, args, options)
-    judged.count_trips()
+    judged.count_trips(trips)
     if (sent := judged.decisions.collectives.total_bytes) > limit:
         problem = f"Each device sends {format_bytes(sent - limit)} more than the budget of {format_bytes(limit)}"
         raise AssertionError(_report(problem, judged.explained()))
     if endless := judged.decisions.collectives.filter(lambda c: c.count is None):
-        warn(
-            f"The budget counts one iteration of a loop of unknown length, which holds {endless[0]}. "
-            "Give the number of iterations as a concrete argument, or set the budget for one."
+        loop, _ = endless[0]._runs.unknown[0]
+        stated = f'{{"{file_label(loop.file)}:{loop.line}": 100}}' if loop.file else "100"
+        raise AssertionError(
+            f"Inconclusive. The loop at {loop} has no known length, and it holds {endless[0]}.\n"
+            f"State the most iterations that it takes, as in trips={stated}, or pass the number as a concrete argument."
         )
+
+
+def assert_memory_at_most(program: Any, /, *args: Any, budget: float | str, target: Any = None, **options: Any) -> None:
+    """One device's peak is at most `budget`. It is XLA's own, or with `of="prediction"` an estimate, on any `target`."""
+    __tracebackhide__ = True
+    limit, chip = _bytes(budget), None if target is None else chip_for(target, options.get("platform"))
+    judged = Judged(program, args, options, chip=chip, memory=True)
+    peak = judged.decisions.usage.peak
+    if judged.observation is None:
+        peak = peak or peak_of(
+            judged.plan.memory if judged.decisions.platform == "cpu" else judged.plan.optimized().memory
+        )
+    elif CPU_FOR_TPU in judged.decisions.notes or (chip and chip.platform == "tpu" and judged.observation.seconds):
+        raise InputError("XLA for TPU cannot be run here, and a CPU's peak is not a TPU's. Give of='prediction'.")
+    elif peak is None or judged.observation.peak_memory is None:
+        raise AssertionError(
+            "Inconclusive. XLA was not seen to assign its buffers. Give the function, a Compiled or a whole dump folder."
+        )
+    if peak.total > limit:
+        over = f"{format_bytes(peak.total - limit)} more than the budget of {format_bytes(limit)}"
+        problem = f"The peak, {peak.basis}, is {format_bytes(peak.total)} on each device, which is {over}."
+        raise AssertionError("\n".join([problem, *diffs.largest(peak)]))
 
 
 def assert_no_last_resort(program: Any, /, *args: Any, **options: Any) -> None:
@@ -88,7 +119,9 @@ def assert_agrees_with_xla(program: Any, /, *args: Any, **options: Any) -> None:
     __tracebackhide__ = True
     if not (comparison := compare(program, *args, **options)):
         raise AssertionError(
-            "The comparison with XLA is inconclusive.\n" * (comparison.status != "differs") + str(comparison)
+            str(comparison)
+            if comparison.status == "differs"
+            else f"The comparison with XLA is inconclusive.\n{comparison}"
         )
     check_can_fail(comparison.observation._decisions)
 

@@ -12,10 +12,12 @@ from typing import Any
 
 from spmdsim._util import files
 from spmdsim.analysis.diff import Decisions, changes
+from spmdsim.analysis.usage import TOLERANCE, checked_tolerance
 from spmdsim.errors import InputError
 from spmdsim.report import diffs, snapshots
 from spmdsim.testing import assertions
 from spmdsim.testing.judged import Judged
+from spmdsim.xla.pricing import chip_for
 
 _ACCEPT = "If that is intended, accept it with pytest --spmd-update, or update=True."
 _LONGEST_NAME = 120
@@ -25,43 +27,67 @@ CONSULTED: list[str] = []
 
 
 def assert_snapshot(
-    program: Any, /, *args: Any, path: str | os.PathLike[str], update: bool = False, **options: Any
+    program: Any,
+    /,
+    *args: Any,
+    path: str | os.PathLike[str],
+    update: bool = False,
+    target: Any = None,
+    tolerance: float = TOLERANCE,
+    **options: Any,
 ) -> bool:
     """The collectives are those in the file. With `update`, writes them there instead, and returns whether it had to.
 
-    A file that is damaged, or from a newer spmdsim, raises and is left as it is, even with `update`.
+    On a `target` the file has the step and the peak too, which may move by the share `tolerance`, either way. A file
+    that is damaged, or from a newer spmdsim, raises and is left as it is, even with `update`.
     """
     __tracebackhide__ = True
     CONSULTED.append(os.path.abspath(files.as_path(path)))
+    tolerance = checked_tolerance(tolerance)
     recorded = snapshots.from_text(files.decode(files.read_bytes(path)), str(path)) if os.path.exists(path) else None
-    judged = Judged(program, args, options)
-    if recorded and not recorded.platform and options.get("platform") and judged.decisions.jax:
+    keeps_to_collectives = target is None and recorded is not None and not recorded.usage.target
+    judged = Judged(
+        program, args, options, chip=None if keeps_to_collectives else chip_for(target, options.get("platform"))
+    )
+    now = judged.decisions
+    if target is not None and not now.usage.target:
+        raise InputError("This is what XLA made, and cannot be priced on a target. Give the function or the Lowered.")
+    if recorded and not recorded.platform and options.get("platform") and now.jax:
         recorded = replace(recorded, platform="cpu")  # It was written when a test could ask for no other.
-    if recorded and _same_basis(recorded, judged.decisions) and not changes(recorded, judged.decisions):
+    if recorded and _same_basis(recorded, now) and not changes(recorded, now, tolerance=tolerance):
         return False
     if not update:
-        raise AssertionError(_mismatch(path, recorded, judged.explained()))
-    files.write_text(path, snapshots.to_text(judged.decisions))
+        raise AssertionError(_mismatch(path, recorded, judged.explained(), tolerance))
+    files.write_text(path, snapshots.to_text(now))
     return True
 
 
 def _same_basis(recorded: Decisions, now: Decisions) -> bool:
     """An older snapshot, and one of bare HLO, names no platform."""
     same_platform = recorded.platform == now.platform or not (recorded.platform and now.platform)
-    return same_platform and (recorded.of, recorded.stage) == (now.of, now.stage)
+    return same_platform and (recorded.of, recorded.stage, _priced_on(recorded)) == (now.of, now.stage, _priced_on(now))
 
 
-def _mismatch(path: str | os.PathLike[str], recorded: Decisions | None, now: Decisions) -> str:
+def _priced_on(decisions: Decisions) -> str:
+    usage = decisions.usage
+    return f", with the step {usage.step.basis} and the peak {usage.peak.basis}" if usage.step and usage.peak else ""
+
+
+def _mismatch(path: str | os.PathLike[str], recorded: Decisions | None, now: Decisions, tolerance: float) -> str:
     if recorded is None:
         found = filter(None, [diffs.listing(now.collectives), diffs.totals(now.collectives)])
         return "\n".join([f"There is no snapshot {path} yet. In {diffs.title(now)}:", *found, _ACCEPT])
-    lines = [f"The collectives differ from the snapshot {path}"]
+    changed = changes(recorded, now, tolerance=tolerance)
+    lines = [f"The {'collectives differ' if changed.in_collectives else 'cost differs'} from the snapshot {path}"]
     if not _same_basis(recorded, now):
         lines = [f"The snapshot {path} is of something else than this test now checks."]
-    lines += [f"--- recorded: {diffs.title(recorded)}", f"+++ now: {diffs.title(now)}"]
+    lines += [
+        f"--- recorded: {diffs.title(recorded)}{_priced_on(recorded)}",
+        f"+++ now: {diffs.title(now)}{_priced_on(now)}",
+    ]
     if recorded.mesh is not now.mesh and recorded.mesh and now.mesh:
         lines.append(f"The mesh was {recorded.mesh} and is {now.mesh}.")
-    return "\n".join([*lines, diffs.changed(changes(recorded, now)), _ACCEPT])
+    return "\n".join([*lines, diffs.changed(changed), _ACCEPT])
 
 
 class Checks:
@@ -70,6 +96,7 @@ class Checks:
     assert_no_collectives = staticmethod(assertions.assert_no_collectives)
     assert_collectives = staticmethod(assertions.assert_collectives)
     assert_bytes_at_most = staticmethod(assertions.assert_bytes_at_most)
+    assert_memory_at_most = staticmethod(assertions.assert_memory_at_most)
     assert_no_last_resort = staticmethod(assertions.assert_no_last_resort)
     assert_agrees_with_xla = staticmethod(assertions.assert_agrees_with_xla)
 

@@ -32,15 +32,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import jax
 import numpy as np
 
 from spmdsim._util import limits
+from spmdsim.analysis.usage import Amount
 from spmdsim.compiler.flags import checked_flags, flags_in, flags_of_environment, flags_of_jax, words_of_xla_flags
 from spmdsim.errors import Error, InputError, LimitError
 from spmdsim.frontend import script
 from spmdsim.frontend.jax_private import PartitionCallback
 from spmdsim.ir.ops import CUSTOM_PARTITIONING
-from spmdsim.xla import dumps, gpu_compiler, worker
+from spmdsim.xla import buffers, dumps, gpu_compiler, worker
 
 DEFAULT_DEVICES = 16
 DEFAULT_TIMEOUT = 600.0
@@ -65,6 +67,7 @@ class Outcome:
     outputs: list[Any] | None = None
     seconds: float = 0.0
     log: str = ""
+    peak: Amount | None = None
 
 
 class Lowering(NamedTuple):
@@ -126,6 +129,7 @@ class Child:
         callbacks: Sequence[Callable[..., Any]] = (),
         unsharded: bool = False,
         quick: bool = False,
+        memory: bool = False,
         partition_callbacks: Sequence[PartitionCallback] = (),
     ) -> Outcome:
         """The program right after partitioning, or the `final` one, and on the CPU its results if there are `inputs`.
@@ -133,6 +137,7 @@ class Child:
         A token is None. The `callbacks` that return arrays are called here; those that only print are not called.
         `quick` spares LLVM its optimisations, which come after all that XLA itself decides. The
         `partition_callbacks` answer, here in the parent, what XLA asks about each `custom_partitioning`.
+        For the `memory` that it assigns, XLA goes on until it would generate code.
         """
         partitions, on_gpu = 1 if unsharded else partitions_of(module), platform == "gpu"
         self.start(0 if on_gpu else partitions)
@@ -145,11 +150,11 @@ class Child:
         shutil.rmtree(folder, ignore_errors=True)
         options = _as_options(flags or {})
         if on_gpu:
-            options |= _without_kernels(options, folder, final)
-        elif quick or stops_early:
+            options |= _without_kernels(options, folder, final, memory)
+        elif quick or stops_early or memory:
             options |= {"xla_backend_optimization_level": 0}
-        if dumped:
-            options |= {"xla_dump_to": str(folder), "xla_dump_hlo_pass_re": dumped.passes}
+        if dumped or memory:
+            options |= {"xla_dump_to": str(folder)} | ({"xla_dump_hlo_pass_re": dumped.passes} if dumped else {})
         self._callbacks = {callback.key: callback for callback in partition_callbacks}
         self._host_callbacks = callbacks
         if partition_callbacks:
@@ -165,13 +170,16 @@ class Child:
         def find_dump() -> tuple[str, float] | None:
             return dumps.written(folder, dumped) if dumped else None
 
+        def has_all_dumps() -> bool:
+            return bool(dumps.assigned(folder) if memory else find_dump())
+
         status, failure, began = "ok", "", time.time()
         try:
             self._send("compile", request)
             verdict, answer = self._wait(timeout)
             if verdict == "compiling":
                 began = answer
-                verdict, answer = self._wait(timeout, find_dump if stops_early else None)
+                verdict, answer = self._wait(timeout, has_all_dumps if stops_early else None)
             if verdict == "raised":
                 status, failure, answer = "refused", f"refused the program. {answer}", {}
         except _Lost as lost:
@@ -185,7 +193,9 @@ class Child:
             status, failure = "refused", f"did not dump the program at {dumped.passes}. Is that pass disabled?"
         outputs = None if answer.get("outputs") is None else [worker.unpack(x) for x in answer["outputs"]]
         failure = failure and f"XLA{' for GPU' * on_gpu} (jax {self.jax_version}) {failure}"
-        return Outcome(status, failure, hlo, outputs, max(ended - began, 0.0), self._log())
+        assigned = dumps.assigned(folder) if memory else None
+        peak = buffers.peak_beside(assigned, platform) if assigned else None
+        return Outcome(status, failure, hlo, outputs, max(ended - began, 0.0), self._log(), peak)
 
     def require_gpu_compiler(self) -> None:
         self.start()
@@ -317,7 +327,7 @@ def _as_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     return options | {name: float(value) for name, value in options.items() if name.endswith("_effort")}
 
 
-def _without_kernels(options: Mapping[str, Any], folder: Path, final: bool) -> dict[str, Any]:
+def _without_kernels(options: Mapping[str, Any], folder: Path, final: bool, memory: bool) -> dict[str, Any]:
     """Options that keep the GPU's compiler from choosing and generating kernels, which is most of its work.
 
     It can be told to stop once it has layouts. After the last of its HLO passes it can only be made to fail, by having
@@ -325,7 +335,9 @@ def _without_kernels(options: Mapping[str, Any], folder: Path, final: bool) -> d
     """
     disabled = {**flags_of_environment(), **options}.get("xla_disable_hlo_passes")
     stop = {"xla_gpu_dump_autotune_results_to": str(folder)} if final else {"xla_early_exit_with_layouts": True}
-    return {"xla_disable_hlo_passes": ",".join(filter(None, [disabled, *gpu_compiler.KERNEL_CHOOSERS])), **stop}
+    remat = None if jax.config.values.get("jax_compiler_enable_remat_pass", True) else "rematerialization"
+    passes = {"xla_disable_hlo_passes": ",".join(filter(None, [disabled, remat, *gpu_compiler.KERNEL_CHOOSERS]))}
+    return passes if memory else passes | stop
 
 
 def _settings() -> dict[str, str]:

@@ -30,6 +30,7 @@ _STAGES = {
 }
 _COMMUNICATES = re.compile(r"replica_groups=|source_target_pairs=")
 _SEVERAL_DEVICES = re.compile(r"(?:num_partitions|replica_count)=(?!1\b)|\{devices=")
+_LAST = "-memory-usage-report.txt"
 _SAME_RUN = 0.2  # Seconds. No process starts as quickly, and a copy of the folder may write its files in any order.
 
 
@@ -57,6 +58,13 @@ def written(folder: Path, point: Point) -> tuple[str, float] | None:
     return None
 
 
+def assigned(folder: Path) -> Path | None:
+    """The final program that XLA is compiling into an empty `folder`, once all about its buffers is written too."""
+    first = min(map(_module_number, folder.glob("*module_*.txt")), default=None)
+    reports = (path for path in folder.glob(f"*after_optimizations{_LAST}") if _module_number(path) == first)
+    return next((path.with_name(path.name.replace(_LAST, ".txt")) for path in reports), None)
+
+
 def _module_number(path: Path) -> int:
     return int(path.name.partition("module_")[2].partition(".")[0])
 
@@ -74,6 +82,7 @@ class Dump(NamedTuple):
     stage: str
     original: str
     platform: str
+    final: Path | None
 
 
 @dataclass(eq=False)
@@ -147,7 +156,7 @@ def find(folder: Path, stage: str | None, wanted: str | None) -> Dump:
         raise InputError(f"{folder} has no {stage} program for {module.name}{stale}. {advice}.")
     platform = re.search(r"(cpu|gpu|tpu)_after_optimizations", stages.get("final", Path()).name)
     original = _read(module.original) if module.original else ""
-    return Dump(stages[stage], module.name, stage, original, platform[1] if platform else "")
+    return Dump(stages[stage], module.name, stage, original, platform[1] if platform else "", stages.get("final"))
 
 
 def _modules_in(folder: Path) -> list[_Module]:

@@ -18,13 +18,14 @@ import jax
 
 from spmdsim._util import files
 from spmdsim.analysis.diff import Decisions
+from spmdsim.analysis.usage import Usage
 from spmdsim.errors import Error, InputError, RunError
 from spmdsim.plan import Plan
 from spmdsim.records.collective import Collectives
 from spmdsim.records.gaps import gaps_in, is_cut_short
 from spmdsim.report import diffs, saving, snapshots, stored
 from spmdsim.sharding.mesh import Mesh
-from spmdsim.xla import dumps, hlo, subjects
+from spmdsim.xla import buffers, dumps, hlo, subjects
 from spmdsim.xla.child import DEFAULT_TIMEOUT, Outcome, Python
 from spmdsim.xla.jobs import Job, back_end, check_options, job_for
 
@@ -48,6 +49,15 @@ class Observation:
     def collectives(self) -> Collectives:
         """In program order. If XLA failed this raises, so that a failure never passes for no communication."""
         return self._decisions.collectives
+
+    @property
+    def peak_memory(self) -> int | None:
+        """The bytes of all buffers that XLA assigns on one device. None unless it was seen to get that far."""
+        peak = self._decisions.usage.peak
+        return None if peak is None else int(peak.total)
+
+    def _with(self, **changes: Any) -> Observation:
+        return replace(self, _record=replace(self._record, **changes))
 
     @property
     def stage(self) -> str:
@@ -81,7 +91,7 @@ class Observation:
 
     def to_json(self) -> dict[str, Any]:
         data = stored.decisions_to_json(self._record) | {"status": self.status, "failure": self.failure or None}
-        data["module"] = self.module or None
+        data |= {"module": self.module or None, "peak_memory": None if self.failure else self.peak_memory}
         return data | {"collectives": None, "bytes_sent": None} if self.failure else data
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -124,6 +134,27 @@ def observe(
     `program` may instead be a Compiled, HLO text, a file of it, or a dump folder, in which `module` picks one by name.
     `mesh` names the groups where the HLO does not: a JAX mesh or a dict of sizes.
     """
+    where: dict[str, Any] = {"python": python, "module": module, "devices": devices, "timeout": timeout}
+    compiler: dict[str, Any] = {"platform": platform, "compiler_options": compiler_options, "stage": stage}
+    return observed(program, args, kwargs, mesh=mesh, **compiler, **where)
+
+
+def observed(
+    program: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    memory: bool | None = None,
+    platform: str | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
+    stage: str | None = None,
+    mesh: Any = None,
+    python: Python = None,
+    module: str | None = None,
+    devices: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Observation:
+    """`observe`, which goes on to XLA's `memory` for the final stage alone unless this says otherwise."""
     check_options(stage, timeout)
     subject, given = subjects.identify(program), subjects.as_mesh(mesh)
     subjects.warn_of_unused(subject, module=module, devices=devices)
@@ -144,7 +175,9 @@ def observe(
     where: dict[str, Any] = {"python": python, "devices": devices, "timeout": timeout}
     with job_for(subject, args, kwargs, platform=platform, compiler_options=compiler_options, **where) as job:
         stage = stage or own_stage(subject)
-        return from_outcome(job.compile(stage), stage, job, given)
+        return from_outcome(
+            job.compile(stage, memory=stage == "final" if memory is None else memory), stage, job, given
+        )
 
 
 def own_stage(subject: Any) -> str:
@@ -166,7 +199,12 @@ def from_outcome(outcome: Outcome, stage: str, job: Job, mesh: Mesh | None = Non
         nothing = Decisions(Collectives(), mesh, "xla", stage)
         return Observation(replace(nothing, **compiler), outcome.status, outcome.failure)
     record = _from_text(subjects.Hlo(outcome.hlo), stage, mesh)._record
-    record = replace(record, **compiler, notes=(*job.notes, *record.notes, *_last_resorts(outcome.log)))
+    record = replace(
+        record,
+        **compiler,
+        notes=(*job.notes, *record.notes, *_last_resorts(outcome.log)),
+        usage=Usage(peak=outcome.peak),
+    )
     return Observation(record, hlo=outcome.hlo, seconds=outcome.seconds)
 
 
@@ -174,7 +212,7 @@ def _on_platform(seen: Observation, platform: str | None) -> Observation:
     """HLO that does not say which back end made it is taken to be from the one that is named."""
     if platform and seen.platform not in ("", platform):
         raise InputError(f"This was compiled for {seen.platform}. For {platform}, observe the function or the Lowered.")
-    return replace(seen, _record=replace(seen._record, platform=platform)) if platform else seen
+    return seen._with(platform=platform) if platform else seen
 
 
 def _last_resorts(log: str) -> list[str]:
@@ -199,12 +237,14 @@ def _read(subject: Any, stage: str | None, mesh: Mesh | None, module: str | None
         dump = dumps.find(subject.path, stage, module)
         text = files.decode(files.read_bytes(dump.path))
         found = _from_text(subjects.Hlo(text, str(dump.path)), dump.stage, mesh, dump.original)
-        return _on_platform(replace(found, _record=replace(found._record, module=dump.module)), dump.platform)
+        peak = buffers.peak_beside(dump.final, dump.platform) if dump.final and dump.platform else None
+        return _on_platform(found._with(module=dump.module, usage=Usage(peak=peak)), dump.platform)
     if not (compiled := subject.as_text()):
         raise InputError("This back end does not give out its HLO. Dump it with --xla_dump_to, and observe the folder.")
     found = _from_text(subjects.Hlo(compiled), "final", mesh or subjects.mesh_of_compiled(subject))
-    found = replace(found, _record=replace(found._record, jax=jax.__version__))
-    return _on_platform(found, subjects.platform_of_compiled(subject))
+    platform = subjects.platform_of_compiled(subject)
+    usage = Usage(peak=buffers.peak_of_compiled(subject, platform or "cpu"))
+    return _on_platform(found._with(jax=jax.__version__, usage=usage), platform)
 
 
 def _from_text(given: subjects.Hlo, stage: str | None, mesh: Mesh | None, original: str = "") -> Observation:

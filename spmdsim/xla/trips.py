@@ -1,4 +1,4 @@
-"""The length of a loop that an argument fixes.
+"""The length of a loop that an argument fixes, or that the user states.
 
     lax.fori_loop(0, n, ...)        n is traced, so neither XLA nor a plan knows how often the body runs
 
@@ -15,12 +15,16 @@ import numpy as np
 
 from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.diff import Decisions
+from spmdsim.errors import InputError
 from spmdsim.frontend.program import Program
 from spmdsim.ir import Block, Module, Op
 from spmdsim.ir.builder import attrs
 from spmdsim.ir.copier import Copier
 from spmdsim.ir.literal import Literal
 from spmdsim.plan import Plan
+from spmdsim.records.collective import Collective, Collectives
+from spmdsim.records.runs import Runs
+from spmdsim.records.source import Source, file_label
 from spmdsim.xla import hlo
 from spmdsim.xla.inputs import given_arrays
 from spmdsim.xla.observation import Observation
@@ -39,6 +43,29 @@ def with_trips(
         return replace(decisions, collectives=hlo.read_collectives(hlo.parse(side.hlo), decisions.mesh, known)[0])
     module = _with_constants(side._prediction.partitioned.module, known)
     return replace(decisions, collectives=collectives(module, decisions.mesh))
+
+
+def with_stated_trips(decisions: Decisions, stated: int | Mapping[str, int]) -> Decisions:
+    """`stated` is for every loop of unknown length, or has a number for each by its line, such as "solver.py:12"."""
+    numbers = stated.values() if isinstance(stated, Mapping) else [stated]
+    if not all(isinstance(n, int | np.integer) and not isinstance(n, bool) and n > 0 for n in numbers):
+        raise InputError(
+            f'trips is {stated!r}. Give a whole number from 1 up, or a dict such as {{"solver.py:12": 100}}.'
+        )
+
+    def trips_of(loop: Source) -> int | None:
+        if not isinstance(stated, Mapping):
+            return stated
+        lines = (f"{name}:{frame.line}" for frame in loop.stack for name in (frame.file, file_label(frame.file)))
+        return next((stated[line] for line in lines if line in stated), None)
+
+    def counted(c: Collective) -> Collective:
+        runs = Runs(c.runs)
+        for loop, extra in c._runs.unknown:
+            runs = runs.in_loop(trips_of(loop), loop)[1 - extra]
+        return replace(c, _runs=runs)
+
+    return replace(decisions, collectives=Collectives(map(counted, decisions.collectives)))
 
 
 def _with_constants(module: Module, known: Sequence[int | None]) -> Module:

@@ -79,7 +79,7 @@ def test_files_saved_on_windows_read_the_same(name, text, encoding, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.spmd", SNAPSHOT_1.replace("format: 1", "format: 2\nnew: thing"), "Upgrade spmdsim"),
+        ("a.spmd", SNAPSHOT_1.replace("format: 1", "format: 3\nnew: thing"), "Upgrade spmdsim"),
         ("a.spmd", SNAPSHOT_1[: SNAPSHOT_1.index("1 x")], "should list 3 collectives, and lists 2"),
         ("a.spmd", SNAPSHOT_1.replace("over y", "over z"), "line 9: the mesh has no axis 'z'"),
         ("a.spmd", SNAPSHOT_1 + "<<<<<<< HEAD\n", "merge conflict"),

@@ -119,14 +119,25 @@ def test_a_budget_counts_the_trips_that_an_argument_fixes(options):
 
     with pytest.raises(AssertionError, match="sends 1 B more than the budget of 399 B"):
         testing.assert_bytes_at_most(turns, arg((8,), "y"), 50, budget=399, **options)
-    with pytest.warns(UserWarning, match="loop of unknown length"):
-        testing.assert_bytes_at_most(turns, arg((8,), "y"), jax.ShapeDtypeStruct((), "int32"), budget=4, **options)
+    n = jax.ShapeDtypeStruct((), "int32")
+    unknown = functools.partial(testing.assert_bytes_at_most, turns, arg((8,), "y"), n, budget=40, **options)
+    line = f"test_assertions.py:{turns.__code__.co_firstlineno + 1}"
+    for trips in None, {"elsewhere.py:1": 1}:
+        with pytest.raises(AssertionError, match=f'(?s)Inconclusive.*trips={{"{line}"'):
+            unknown(trips=trips)
+    unknown(trips=10)
+    with pytest.raises(AssertionError, match="sends 4 B more"):
+        unknown(trips={line: 11})
+    with pytest.raises(spmdsim.InputError, match="from 1 up"):
+        unknown(trips=0)
 
 
 def test_what_could_not_decide_does_not_pass():
     testing.assert_no_collectives(hlo(""))
     with pytest.raises(AssertionError, match=r"Inconclusive.*cut short"):
         testing.assert_no_collectives(hlo("")[:-2])
+    with pytest.raises(AssertionError, match=r"Inconclusive.*excerpt"):
+        testing.assert_no_collectives("%n = f32[4,8] negate(%p)")
     with pytest.raises(AssertionError, match="inconclusive"):
         testing.assert_agrees_with_xla(lambda x: x * np.nan, arg((8,), "x"))
 

@@ -3,9 +3,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 from test_hlo_reader import loop
-from xla_kit import XY, arg, gathers, pin
+from xla_kit import XY, arg, gathers, named, pin
 
 import spmdsim
 from spmdsim.cli.main import main
@@ -89,3 +90,45 @@ def test_one_program_is_set_against_itself_on_two_platforms_or_with_a_flag(tmp_p
     spmdsim.predict(lowered, platform="gpu").optimized().save(saved := tmp_path / "gpu.json")
     assert main(["diff", str(saved), str(path)]) == 0
     assert main(["diff", str(path), str(path), "--platform", "cpu,gpu"]) == 2
+
+
+def test_only_arrays_that_belong_together_are_paired(tmp_path):
+    def pairs(before, after):
+        return sorted((old.shape, new.shape) for old, new in spmdsim.diff(before, after).resized)
+
+    before = gathers("f32[16,8]", "f32[64,32]", "f32[4,4]")
+    before.save(snapshot := tmp_path / "a.spmd")
+    after = gathers("bf16[64,32]", "bf16[16,8]", "s32[0]", "f32[24,24]")
+    assert pairs(before, after) == pairs(snapshot, after) == [((16, 8), (16, 8)), ((64, 32), (64, 32))]
+    assert pairs(snapshot, gathers("f32[128,32]", "f32[32,8]")) == [((16, 8), (32, 8)), ((64, 32), (128, 32))]
+
+
+@pytest.mark.needs_gpu_compiler
+def test_each_array_of_a_combined_collective_has_its_own_line():
+    def step(a, b):
+        first = pin(jnp.sin(a).sum(0), "y")
+        return first, pin(jnp.cos(b).sum(0), "y")
+
+    def layers(x, v, w):
+        x = pin(x @ v, "y")
+        return pin(x @ w, "y")
+
+    for f, shapes in (step, [(8, 16), (8, 32)]), (layers, [(512, 16), (16, 32), (32, 8)]):
+        seen = spmdsim.observe(f, *(arg(shape, "y") for shape in shapes), platform="gpu", stage="final")
+        assert len(re.findall(r" (?:all-gather|reduce-scatter)\(", seen.hlo)) == 1
+        assert sorted(c.source.line - f.__code__.co_firstlineno for c in seen.collectives) == [1, 2]
+
+
+@pytest.mark.needs_gpu_compiler
+def test_a_ragged_all_to_all_sends_no_more_than_it_is_given(tmp_path):
+    def dispatch(x):
+        starts = jnp.arange(4, dtype="int32") * 2
+        return lax.ragged_all_to_all(x, jnp.zeros((64, 8)), starts, *[jnp.full(4, 2, "int32")] * 3, axis_name="y")
+
+    f = jax.shard_map(dispatch, mesh=named().mesh, in_specs=jax.P("y"), out_specs=jax.P("y"), check_vma=False)
+    plan, seen = (how(f, arg((32, 8), "y"), platform="gpu") for how in (spmdsim.predict, spmdsim.observe))
+    assert plan.collectives.total_bytes == seen.collectives.total_bytes == 8 * 8 * 4 * 3 // 4
+    for name in "a.json", "a.spmd":
+        seen.save(tmp_path / name)
+        assert not spmdsim.diff(tmp_path / name, plan)
+        assert spmdsim.diff(tmp_path / name, spmdsim.predict(f, arg((64, 8), "y"), platform="gpu")).resized

@@ -26,6 +26,8 @@ class Visit(NamedTuple):
     runs: Runs
     depth: int
     trips: int | None = None
+    caller: Visit | None = None
+    """The call, fusion or async op that its computation belongs to."""
 
 
 def callees(instruction: Instruction) -> list[str]:
@@ -56,7 +58,9 @@ def walk(module: HloModule, arguments: Sequence[int | None] = ()) -> Iterator[Vi
         yield visit
 
 
-def _walk(module: HloModule, scope: Scope, runs: Runs, depth: int, nesting: int) -> Iterator[Visit]:
+def _walk(
+    module: HloModule, scope: Scope, runs: Runs, depth: int, nesting: int, caller: Visit | None = None
+) -> Iterator[Visit]:
     if nesting > MAX_DEPTH:
         raise InputError(f"The HLO's computations call each other over {MAX_DEPTH} deep, or in a circle. Is it intact?")
     for instruction in scope.computation.instructions.values():
@@ -71,10 +75,10 @@ def _walk(module: HloModule, scope: Scope, runs: Runs, depth: int, nesting: int)
             for part, inner in zip((loop.test, loop.body), runs.in_loop(trips, module.source(instruction))):
                 yield from _walk(module, Scope(part, list(carry)), inner, depth + 1, nesting + 1)
             continue
-        yield Visit(instruction, scope.computation, runs, depth)
+        yield (visit := Visit(instruction, scope.computation, runs, depth, None, caller))
         for i, name in enumerate(names):
             if name in module.computations:
                 operands = scope.operands(instruction)
                 arguments = operands[i + 1 : i + 2] if instruction.opcode == "conditional" else operands
                 called = Scope(module.computations[name], arguments)
-                yield from _walk(module, called, runs, depth, nesting + 1)
+                yield from _walk(module, called, runs, depth, nesting + 1, visit)

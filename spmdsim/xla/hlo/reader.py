@@ -20,15 +20,15 @@ from spmdsim.errors import InputError, UnsupportedError
 from spmdsim.ir.hlo_text import Array, Computation, HloModule, Instruction, arrays
 from spmdsim.records.collective import KINDS, PAIRWISE, Collective, Collectives
 from spmdsim.records.gaps import CUT_SHORT, EXCERPT, INCOMPLETE
-from spmdsim.records.source import Caveat, Source
+from spmdsim.records.source import Caveat
 from spmdsim.sharding.groups import Groups, Rows
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.xla.hlo.calls import Visit, callees, walk
 from spmdsim.xla.hlo.groups import find_groups, within_limit
+from spmdsim.xla.hlo.sources import Sources
 
 _EXCERPT = f"{EXCERPT}: loops around it and calls from it are unknown."
 _CUT_SHORT = f"{CUT_SHORT}, {INCOMPLETE}, and so may the loops around those that are listed."
-_SEARCH = 8
 _NAMES_DEVICES = re.compile(r"\b(?:replica_groups|source_target_pairs|channel_id)=")
 _KERNEL_THAT_COMMUNICATES = re.compile("all.?(gather|reduce|to.?all)|reduce.?scatter|nccl|nvshmem", re.IGNORECASE)
 _CONFIGURED_TO_COMMUNICATE = re.compile(r'replica_groups|has_communication\\?": ?true')
@@ -63,7 +63,7 @@ class _Reader:
             )
         self._shared: dict[Rows, Groups] = {}
         self._dones, self._continues = cache(_dones), cache(_continues_a_collective)
-        self._users = cache(_first_users)
+        self._sources = Sources(module)
 
     def read(self, visit: Visit) -> list[Collective]:
         instruction, computation = visit.instruction, visit.computation
@@ -80,12 +80,10 @@ class _Reader:
         if not any(len(set(row)) > 1 for row in rows):
             return []
         groups = self._shared.get(rows) or self._shared.setdefault(rows, self._checked(rows, instruction))
-        source = self.module.source(instruction)
-        source = source if source.stack else self._nearby_source(instruction, computation)
         buffer = self._operand_shape(instruction, computation) if kind == "ragged_all_to_all" else None
         return [
             Collective(kind, array.dtype, array.shape, groups, visit.runs, source, None, self.mesh).sent_from(buffer)
-            for array in moved
+            for array, source in zip(moved, self._sources.of(visit, len(moved)))
             if math.prod(array.shape)
         ]
 
@@ -113,15 +111,6 @@ class _Reader:
             doubt = f"%{name} is a collective whose computation is not there, {INCOMPLETE}. Add that computation."
         if doubt:
             self.caveats.append(Caveat(doubt, self.module.source(instruction)))
-
-    def _nearby_source(self, instruction: Instruction, computation: Computation) -> Source:
-        """A reshard may have no line of its own. It takes that of the op it is for, or else of the op it follows."""
-        ahead, behind = [instruction], [instruction]
-        for _ in range(_SEARCH):
-            ahead.append(self._users(computation).get(ahead[-1].name, ahead[-1]))
-            behind.append(computation.instructions.get(next(iter(behind[-1].operands), ""), behind[-1]))
-        sources = map(self.module.source, dict.fromkeys(ahead + behind))
-        return next((source for source in sources if source.stack), self.module.source(instruction))
 
     def _checked(self, rows: Rows, instruction: Instruction) -> Groups:
         highest = max(map(max, rows))
@@ -199,10 +188,6 @@ def _collective_callees(instruction: Instruction) -> list[str]:
 def _dones(computation: Computation) -> dict[str, Instruction]:
     """The instruction that waits for each start, by the start's name."""
     return {i.operands[0]: i for i in computation.instructions.values() if i.opcode.endswith("-done") and i.operands}
-
-
-def _first_users(computation: Computation) -> dict[str, Instruction]:
-    return {name: user for user in reversed(computation.instructions.values()) for name in user.operands}
 
 
 def _continues_a_collective(computation: Computation) -> bool:

@@ -1,0 +1,33 @@
+"""The step and the peak of an estimate, in the form that `diff` and snapshots compare."""
+
+from __future__ import annotations
+
+from spmdsim.analysis.names import fold_numbers
+from spmdsim.analysis.usage import Amount, Part, Usage, estimated_for
+from spmdsim.cost.estimate import Cost
+from spmdsim.cost.events import Event
+from spmdsim.cost.memory import LiveValue, Memory
+
+_WAITING = {"links": "communication", "host": "offloading"}
+
+
+def usage_of(cost: Cost) -> Usage:
+    name = cost.target.name
+    step = Amount.of(cost.step_seconds, estimated_for(name), map(_time, cost.schedule.events))
+    return Usage(step, peak_of(cost.memory, estimated_for(name)), name)
+
+
+def peak_of(memory: Memory, basis: str = "as estimated") -> Amount:
+    return Amount.of(memory.peak, basis, map(_bytes, memory.largest))
+
+
+def _time(event: Event) -> Part:
+    """Only that part of a transfer counts for which computation waits."""
+    if event.stream in _WAITING:
+        return Part(event.line, _WAITING[event.stream], event.exposed * event.runs)
+    return Part(event.line, event.dtype or "other", event.seconds * event.runs)
+
+
+def _bytes(live: LiveValue) -> Part:
+    place = f"argument {fold_numbers(live.name)}" if live.kind == "argument" else live.line or live.name
+    return Part(place, live.type.partition("[")[0], live.bytes)
