@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim.cli import common
 from spmdsim.errors import InputError
+from spmdsim.records.gaps import CUT_SHORT, is_cut_short
 
 if TYPE_CHECKING:
     from spmdsim.plan import Plan
@@ -106,6 +107,8 @@ class Review:
         """The findings that `--fail-on` names."""
         from spmdsim.records.finding import Findings
 
+        if self._options.fail_on and is_cut_short(self.plan.caveats):
+            raise InputError(f"{CUT_SHORT}, so --fail-on cannot pass. Give the whole dump.")
         return self.findings().only(*split(self._options.fail_on)) if self._options.fail_on else Findings()
 
     def to_json(self) -> dict[str, Any]:

@@ -98,7 +98,8 @@ def _moved(what: str, move: Move, spell: Callable[[float], str]) -> str:
     def held(side: Amount, place: str) -> str:
         return ", ".join(f"{spell(part.amount)} in {part.dtype}" for part in side.parts if part.place == place)
 
-    lines.append("  " + ", ".join(f"{dtype} {_signed(change, spell)}" for dtype, change in move.by_dtype().items()))
+    if types := move.by_dtype():
+        lines.append("  " + ", ".join(f"{dtype} {_signed(change, spell)}" for dtype, change in types.items()))
     places = list(move.by_place().items())
     if any(part.place for part in before.parts):
         rows = [

@@ -101,7 +101,7 @@ def _amount(text: str) -> Amount | None:
         return None
     if not (found := _AMOUNT.fullmatch(text)):
         raise ValueError(f"{text[:60]!r} is not a step or a peak")
-    unit, parts = _UNITS[found[2]], re.findall(r"(\w+) (\d{1,18}(?:\.\d+)?)", found[4] or "")
+    unit, parts = _UNITS[found[2]], re.findall(r"(\w+) (-?\d{1,18}(?:\.\d+)?)", found[4] or "")
     return Amount(float(found[1]) * unit, found[3], tuple(Part("", dtype, float(n) * unit) for dtype, n in parts))
 
 

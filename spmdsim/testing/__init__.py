@@ -1,4 +1,4 @@
-"""Assertions about a program's communication, time and memory, for any test runner. pytest users get them from the `spmd` fixture.
+"""Assertions about a program's communication, time and memory. pytest users get them from the `spmd` fixture.
 
 Each takes a function and its arguments, or anything else that `observe` or `predict` takes, or a plan or observation.
 It judges what XLA decides, since a prediction would not notice an upgrade of JAX. Give `of="prediction"`, or a plan,

@@ -79,7 +79,7 @@ def assert_bytes_at_most(
 
 
 def assert_memory_at_most(program: Any, /, *args: Any, budget: float | str, target: Any = None, **options: Any) -> None:
-    """One device's peak is at most `budget`. It is XLA's own, or with `of="prediction"` an estimate, on any `target`."""
+    """One device's peak is at most `budget`. It is XLA's own, or with `of="prediction"` our estimate."""
     __tracebackhide__ = True
     limit, chip = _bytes(budget), None if target is None else chip_for(target, options.get("platform"))
     judged = Judged(program, args, options, chip=chip, memory=True)
@@ -92,7 +92,7 @@ def assert_memory_at_most(program: Any, /, *args: Any, budget: float | str, targ
         raise InputError("XLA for TPU cannot be run here, and a CPU's peak is not a TPU's. Give of='prediction'.")
     elif peak is None or judged.observation.peak_memory is None:
         raise AssertionError(
-            "Inconclusive. XLA was not seen to assign its buffers. Give the function, a Compiled or a whole dump folder."
+            "Inconclusive. XLA was not seen to assign its buffers. Give the function, a Compiled or a dump folder."
         )
     if peak.total > limit:
         over = f"{format_bytes(peak.total - limit)} more than the budget of {format_bytes(limit)}"

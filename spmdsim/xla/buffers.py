@@ -5,7 +5,8 @@
     Live ranges at 19 (peak):                                         in …-live-range.txt
       gemm_fusion_dot.11{}: 4194304 bytes
 
-All allocations are held for the whole step, so the peak is their sum. The live ranges say what fills them.
+All allocations are held for the whole step, so the peak is their sum. The live ranges say what fills them,
+but for the gaps between values, and for values that share a buffer.
 """
 
 from __future__ import annotations
@@ -49,9 +50,11 @@ def peak_beside(final: Path, platform: str) -> Amount | None:
     total = sum(int(size) for size, kind in allocations if not re.search(elsewhere, kind))
     live = (text("-live-range") or assignment).partition("(peak):")[2].partition("Stack trace")[0]
     try:
-        return Amount.of(total, assigned_on(platform), _parts(parse(text("")), live))
+        parts = list(_parts(parse(text("")), live))
     except Error:
-        return Amount(total, assigned_on(platform))
+        parts = []
+    unexplained = Part("XLA's packing of buffers", "other", total - sum(part.amount for part in parts))
+    return Amount.of(total, assigned_on(platform), [*parts, unexplained] if parts else [])
 
 
 def peak_of_compiled(compiled: jax.stages.Compiled, platform: str) -> Amount | None:

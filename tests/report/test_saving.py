@@ -43,7 +43,7 @@ def test_saving_respects_permissions(plan, tmp_path):
         ("a.json", JSON_1.replace('"version": 1', '"version": 2'), "Upgrade spmdsim"),
         ("a.json", JSON_1[:-20], "damaged"),
         ("a.spmd", "my notes", "did not write it"),
-        ("a.spmd", SNAPSHOT_1.replace("format: 1", "format: 2"), "Upgrade spmdsim"),
+        ("a.spmd", SNAPSHOT_1.replace("format: 1", "format: 3"), "Upgrade spmdsim"),
         ("a.spmd", SNAPSHOT_1[:-9], "damaged"),
         ("a.html", "<h1>My page</h1>", "did not write it"),
         ("2-partitioned.mlir", STAGE_1.partition("\n")[2], "did not write it"),

@@ -82,7 +82,7 @@ def test_a_snapshot_notices_that_a_batch_falls_apart(tmp_path):
     options = {"platform": "gpu", "stage": "final", "path": tmp_path / "sums.spmd"}
     testing.assert_snapshot(two_sums, X, arg((8, 4), "y"), **options, update=True)
     flags = {"xla_gpu_all_reduce_combine_threshold_bytes": 1}
-    with pytest.raises(AssertionError, match=r"(?s)final program for GPU.*1 added"):
+    with pytest.raises(AssertionError, match=r"(?s)final program for GPU.*2 added, 1 removed"):
         testing.assert_snapshot(two_sums, X, arg((8, 4), "y"), **options, compiler_options=flags)
 
 
