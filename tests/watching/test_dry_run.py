@@ -106,6 +106,8 @@ def test_batches_and_messages_between_hosts():
         assert [shard.data.tolist() for shard in batch.addressable_shards] == [[[i, i + 1]] for i in range(0, 16, 2)]
         pieces = [jax.device_put(np.full((1, 2), i), device) for i, device in enumerate(jax.local_devices())]
         assert int(jax.make_array_from_single_device_arrays((32, 2), rows, pieces).max()) == 7
+        keys = jax.make_array_from_callback((32,), rows, lambda index: jax.random.split(jax.random.key(0), 32)[index])
+        assert keys.sharding == rows
         multihost_utils.sync_global_devices("here")
         assert multihost_utils.broadcast_one_to_all(7) == 7
         assert multihost_utils.process_allgather(np.arange(2)).tolist() == [[0, 1]] * 4
@@ -114,6 +116,14 @@ def test_batches_and_messages_between_hosts():
         assert spread.shape == (32,) and back.tolist() == [*range(0, 16, 2)]
         sums = jax.pmap(lambda x: lax.psum(x, "i") + lax.axis_index("i"), "i")(np.ones(8, "int32"))
         assert sums.tolist() == [*range(32, 40)]
+
+
+def test_what_only_a_cluster_refuses_passes_and_is_named(capsys):
+    with dry(64, "tpu-v5p", quiet=False):
+        rows = on("a", a=8, b=8)
+        assert np.asarray(jax.jit(lambda x: x + 1, in_shardings=rows)(np.ones(8))).sum() == 16
+    said = [line for line in capsys.readouterr().out.splitlines() if "would fail at test_dry_run.py:" in line]
+    assert ["torus" in said[0], "NumPy array" in said[1], "other hosts hold" in said[2]] == [True] * 3
 
 
 def small_things():
@@ -166,6 +176,7 @@ def test_placeholders_go_through_eager_ops_transfers_and_donation():
         def step(x, count):
             return x * x.mean(), count + 1, x.var()
 
+        assert step.lower(x, 0).cost_analysis()["flops"] > HUGE**2
         compiled = step.lower(x, 0).compile()
         y, count, loss = compiled(x, 41)
         assert x.is_deleted() and (int(count), float(loss), f"{loss:.1f}", loss.item()) == (42, 1, "1.0", 1)

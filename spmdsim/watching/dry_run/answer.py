@@ -134,11 +134,7 @@ class Answer:
         return f"the eager {call}" if other.watched.is_eager else str(call)
 
     def closing(self) -> Iterator[str]:
-        if source := self._run.far_read:
-            yield (
-                f"At {source} the script reads an array that other hosts hold part of. The cluster would refuse: "
-                "use multihost_utils.process_allgather, or save with Orbax."
-            )
+        yield from self._run.leniency.sentences()
         for action, paths in self.held_back.items():
             yield f"Held back {action} {listed_names(paths)}."
 

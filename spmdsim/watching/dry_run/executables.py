@@ -15,12 +15,15 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 from jax._src import core, sharding_impls
 from jax._src.interpreters import mlir, pxla
 from jax._src.lib import xla_client
 
 from spmdsim.cost.estimate import Cost
+from spmdsim.errors import Error
 from spmdsim.frontend import named
+from spmdsim.frontend.load import load
 from spmdsim.frontend.program import Program
 from spmdsim.ir import read
 from spmdsim.plan import Plan
@@ -149,9 +152,7 @@ class Executable:
         return EstimatedMemoryStats(**on_device, peak_memory_in_bytes=memory.peak, **on_host)
 
     def cost_analysis(self) -> dict[str, float]:
-        cost = self._cost()
-        moved = cost.memory.argument_bytes + cost.memory.output_bytes
-        return {"flops": float(cost.flops), "bytes accessed": float(moved), "optimal_seconds": cost.step_seconds}
+        return _analysis(self._cost())
 
     def get_hlo_text(self) -> str:
         if self._plan is None:
@@ -221,7 +222,7 @@ def compile_next(executable: Executable) -> None:
     _next.executable = executable
 
 
-def take_over(patches: Patches, launcher_of: Callable[[Any], Launcher]) -> None:
+def take_over(patches: Patches, simulated: Simulated, launcher_of: Callable[[Any], Launcher]) -> None:
     patches.replace(pxla, "_cached_compilation", lambda *_: _next.executable)
     patches.replace(pxla.UnloadedMeshExecutable, "build_unsafe_call", launcher_of)
 
@@ -232,3 +233,16 @@ def take_over(patches: Patches, launcher_of: Callable[[Any], Launcher]) -> None:
         return computation
 
     patches.callback(_lowering_again.clear)
+
+    @patches.around(jax.stages.Lowered, "cost_analysis")
+    def before_partitioning(_: Any, lowered: Any) -> dict[str, float] | None:
+        """Of all devices together."""
+        with predicting, contextlib.suppress(Error):
+            cost = simulated.predict(load(lowered)).cost(simulated.target)
+            return {name: figure * len(cost.placement.coordinates) for name, figure in _analysis(cost).items()}
+        return None
+
+
+def _analysis(cost: Cost) -> dict[str, float]:
+    moved = cost.memory.argument_bytes + cost.memory.output_bytes
+    return {"flops": float(cost.flops), "bytes accessed": float(moved)}

@@ -20,13 +20,12 @@ from spmdsim.watching.until import Until
 from spmdsim.watching.watcher import Simulated, predicting
 
 with relying_on_jax():
-    from jax._src import array
-
     from spmdsim.watching.dry_run import executables, transfers
     from spmdsim.watching.dry_run.arrays import VirtualArray
     from spmdsim.watching.dry_run.cluster import Cluster
     from spmdsim.watching.dry_run.executables import Executable, Launcher
     from spmdsim.watching.dry_run.ledger import Ledger
+    from spmdsim.watching.dry_run.leniency import Leniency
     from spmdsim.watching.dry_run.placeholders import is_large_placeholder
     from spmdsim.watching.dry_run.settling import Settling
     from spmdsim.watching.dry_run.small import Allowance
@@ -46,8 +45,7 @@ class DryRun:
         """The programs of the loop that the script has settled into."""
         self.fullest = 0, Source()
         """The most that moving arrays has put on one device, and where."""
-        self.far_read: Source | None = None
-        """Where the script first read an array of which other hosts hold a part."""
+        self.leniency = Leniency()
         self._allowance, self.is_running = Allowance(), False
         self._settling = Settling(1 if until.wanted is None else _WHEN_ASKED_TO_GO_ON)
 
@@ -60,8 +58,11 @@ class DryRun:
             patches.callback(jax.set_mesh, jax.sharding.get_mesh())
             with relying_on_jax():
                 self.cluster.stand_in(patches)
+                self.leniency.allow(patches)
                 transfers.take_over(patches, self._on_transfer)
-                executables.take_over(patches, lambda facts: Launcher(facts, self._allowance, self._on_call))
+                executables.take_over(
+                    patches, self._simulated, lambda facts: Launcher(facts, self._allowance, self._on_call)
+                )
             jax.clear_caches()
             VirtualArray.owner, self.is_running = self, True
             patches.callback(setattr, self, "is_running", False)
@@ -109,6 +110,4 @@ class DryRun:
     def on_read(self, x: VirtualArray) -> None:
         if not self.is_running and is_large_placeholder(x.contents.array):
             raise UnsupportedError("This array is a placeholder from a dry run, and has no contents to read or save.")
-        is_here = x.is_fully_addressable or x.is_fully_replicated
-        if not (self.far_read or is_here or array._process_has_full_value_in_mcjax(x.sharding, x.shape)):
-            self.far_read = source_of()
+        self.leniency.on_read(x)

@@ -6,6 +6,7 @@ which takes as much memory and disk as the real array. Each is patched only if t
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import math
@@ -207,3 +208,4 @@ def _native(patches: Patches, overlay: Overlay, note: Callable[..., None]) -> No
         """There is nothing to profile."""
         for module in (jax.profiler, sys.modules["jax._src.profiler"]):
             patches.silence(module, "start_trace", "stop_trace", "start_server", "stop_server")
+            patches.around(module, "trace")(lambda *args, **options: contextlib.nullcontext())

@@ -30,6 +30,7 @@ def take_over(patches: Patches, on_transfer: Callable[[VirtualArray], None]) -> 
     for table in (core.pytype_aval_mappings, pxla.shard_arg_handlers, ad_util.raw_jaxval_adders):
         patches.add(table, VirtualArray, table[real])
     patches.add(mlir._constant_handlers, VirtualArray, _constant)
+    patches.add(pxla.global_result_handlers, core.ShapedArray, _from_shards_later)
     dtypes.register_canonicalize_value_handler(VirtualArray, None)
     if real in core.literalable_types:
         core.literalable_types.add(VirtualArray)
@@ -79,6 +80,10 @@ def take_over(patches: Patches, on_transfer: Callable[[VirtualArray], None]) -> 
 
 def unknown(shape: Sequence[int], dtype: Any, sharding: Any) -> VirtualArray:
     return placed(core.ShapedArray(shape, dtype), sharding, Contents(placeholder(tuple(shape), dtype), False))
+
+
+def _from_shards_later(aval: Any, sharding: Any, committed: bool) -> Callable[[Sequence[Any]], VirtualArray]:
+    return lambda shards: VirtualArray(aval, sharding, shards, committed)
 
 
 def _sample(callback: Callable[[Any], Any], index: Sequence[slice]) -> Any:
