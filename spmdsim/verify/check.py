@@ -28,6 +28,7 @@ from spmdsim.verify.bounds import sum_of_parts
 from spmdsim.verify.compare import ADVICE, Judge, Results, Tolerance, arrays_in, emptiness
 from spmdsim.verify.inputs import seeded_judge, share_not_finite
 from spmdsim.verify.op_by_op import OpByOp
+from spmdsim.verify.partition_functions import IN_F32, wrong_partition_function
 from spmdsim.verify.reference import Reference, runnable
 from spmdsim.verify.rounding import distance, eps, size_of
 from spmdsim.verify.shards import Holders
@@ -73,6 +74,8 @@ def check(
     if ops.first:
         far = {i: _far_apart(result.whole, expected[i]) for i, result in results.items()}
         return replace(verdict, mismatches=_mismatches(results, expected, far) or (ops.first,))
+    if wrong := wrong_partition_function(prediction, judge.reference, fixed):
+        return replace(verdict, mismatches=(wrong,), first=wrong, notes=(IN_F32,))
     why = emptiness(arrays_in(expected)) or _idle_collectives(ops.devices.carried)
     if is_pjrt or fixed or ops.loose:
         judgement = judge([results[i].whole if i in results else None for i in range(len(expected))])

@@ -17,13 +17,14 @@ from spmdsim.records.gaps import is_cut_short
 from spmdsim.records.units import counted
 from spmdsim.report import diffs, stored
 from spmdsim.verify.compare import Judge
+from spmdsim.verify.partition_functions import IN_F32, wrong_partition_function
 from spmdsim.verify.verdict import AGREES, DIFFERS, INCONCLUSIVE, Status
 from spmdsim.xla import subjects
 from spmdsim.xla.child import DEFAULT_TIMEOUT, Python
 from spmdsim.xla.inputs import judge_for, obstacle
 from spmdsim.xla.jobs import Job, check_options, job_for, plan_for
 from spmdsim.xla.observation import Observation, from_outcome, is_compiled, observe, own_stage
-from spmdsim.xla.vote import ONLY_COLLECTIVES, Results, Vote, our_results, vote
+from spmdsim.xla.vote import AS_WRITTEN, ONLY_COLLECTIVES, SHARDED, Disagreement, Results, Vote, our_results, vote
 
 FORMAT_VERSION = 1
 
@@ -234,4 +235,10 @@ def against_xla(
             return job.compile(stage, **how, unsharded=True).outputs
 
         verdict = vote(judge, outcome.outputs, ours, unsharded)
+        if verdict.agree and (wrong := wrong_partition_function(prediction, judge.reference, None)):
+            values = {SHARDED: str(wrong.got), AS_WRITTEN: str(wrong.expected)}
+            found = Disagreement(0, wrong.type, wrong.count, wrong.index, values)
+            verdict = Vote(
+                False, "undecided", found, (f"That is of the custom_partitioning at {wrong.source}. {IN_F32}",)
+            )
     return Comparison(plan, seen, replace(verdict, notes=(*notes, *verdict.notes)), outcome.failure)
