@@ -81,13 +81,10 @@ class Compile(NamedTuple):
         """Whether it is one of JAX's own functions, called outside any jit. A loop holds the user's code."""
         import jax
 
-        file = self.computation.compile_args["all_args_info"].debug_info.func_filename or ""
-        folder = os.path.dirname(jax.__file__) + os.sep
         if self.name == "<unnamed function>":  # A `shard_map` outside any jit makes one of those for each op.
-            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(self.caller))
-            file = next((file for file in files if not file.endswith(("pjit.py", "traceback_util.py"))), "")
-            return file.startswith(folder) and file.endswith("shard_map.py")
-        return file.startswith(folder) and self.name not in _CONTROL_FLOW
+            return any(frame.f_code.co_name == "_shard_map_impl" for frame, _ in traceback.walk_stack(self.caller))
+        file = self.computation.compile_args["all_args_info"].debug_info.func_filename or ""
+        return file.startswith(os.path.dirname(jax.__file__) + os.sep) and self.name not in _CONTROL_FLOW
 
     @property
     def is_ahead_of_time(self) -> bool:

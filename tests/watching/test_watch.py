@@ -97,6 +97,14 @@ def test_a_block_gets_one_plan_for_each_program_with_its_pytrees(capsys):
     assert said.count("all_reduce") == 1 and "No collectives in 1 other program: <lambda>." in said
 
 
+def test_eager_ops_get_no_findings(capsys):
+    x = jax.device_put(np.ones((4096, 2048), "f"), ROWS)
+    with spmdsim.watch(target="h100") as plans:
+        jax.lax.dynamic_slice_in_dim(x, jnp.int32(1), 2), jnp.cumsum(x, 0)
+        jax.shard_map(lambda x: jax.lax.psum(x, "a"), mesh=MESH, in_specs=jax.P("a"), out_specs=jax.P())(x)
+    assert any(plan.findings for plan in plans) and "Fix:" not in capsys.readouterr().out
+
+
 def test_a_program_under_a_transformation_takes_flat_arrays():
     with spmdsim.watch(quiet=True) as plans:
         jax.vmap(jax.jit(lambda pair: pair[0].sum() * pair[1]), (1,))((X, np.ones((1, 6), "f")))
