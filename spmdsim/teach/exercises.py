@@ -72,8 +72,10 @@ def _check_spec(answer: PartitionSpec, truth: PartitionSpec, mesh: dict[str, int
         if guessed != real:
             pieces = f" into {math.prod(mesh[axis] for axis in guessed)} pieces" if mesh else ""
             does = f"split dimension {dim} over {format_axes(guessed)}{pieces}" if guessed else None
-            then = "Those are the axes, but their order matters" if set(guessed) == set(real) else "Look again at it"
-            return wrong(f"{answer} would {does or f'leave dimension {dim} whole on every device'}. {then}.")
+            then = (
+                "The axes are right, but their order matters." if set(guessed) == set(real) else "Which axes reach it?"
+            )
+            return wrong(f"{answer} would {does or f'leave dimension {dim} whole on every device'}. {then}")
     if answer.unreduced != truth.unreduced:
         parts = f"partial sums along {format_axes(sorted(answer.unreduced))}" if answer.unreduced else "no partial sums"
         return wrong(f"The dimensions are right, but {answer} would have {parts}.")

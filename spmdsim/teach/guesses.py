@@ -152,6 +152,8 @@ def _would(guess: _Guess, statement: Statement | None) -> str:
 
 
 def _read(answer: object, mesh: Mapping[str, int]) -> list[_Guess]:
+    if answer is None:
+        return []
     if not isinstance(answer, str) or len(answer) > 2000:
         raise InputError(f"Write the collectives as a short text, such as {_EXAMPLE}.")
     text = " ".join(answer.split()).rstrip(".")

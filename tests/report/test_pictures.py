@@ -227,6 +227,15 @@ def test_charts_plot_the_plans_own_figures():
     assert peak.get_ydata()[0] * 2**20 == plans[1].memory.peak
 
 
+def test_communication_is_drawn_hidden_just_where_something_is_computed():
+    cost = cases.model(2).cost("h100")
+    computing, _, hidden = (
+        [p.get_extents().intervalx for p in bars.get_paths()] for bars in plots.schedule(cost).collections
+    )
+    assert all(any(low <= start and end <= high * (1 + 1e-9) for low, high in computing) for start, end in hidden)
+    assert np.diff(hidden).sum() == pytest.approx(cost.communication_seconds - cost.exposed_seconds)
+
+
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
 VISIONS = {
     "normal": np.eye(3),

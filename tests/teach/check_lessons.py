@@ -43,6 +43,8 @@ def faults_of(lesson, outputs):
             yield from errors_in(outputs[-1])
             if cell.is_code:
                 exercise = cell.text
+                if "Axes" in type(kernel.value).__name__ and not exercise.endswith(";"):
+                    yield f"a picture's Axes are printed:\n{exercise}"
                 if ".check(" in exercise and (kernel.value or "stops with an error" in str(kernel.value)):
                     yield f"a puzzle is solved or broken as it is set:\n{exercise}\n{kernel.value}"
             elif cell.title in ("Answer", "Solution", "A near miss"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
@@ -14,6 +16,7 @@ from spmdsim.report.pictures.canvas import chart
 from spmdsim.report.pictures.diagram import SMALL, shorten
 from spmdsim.report.pictures.palette import COMMUNICATION, COMPUTE, MUTED, tint
 
+_Span = tuple[float, float]
 _MOST_SPANS = 200_000
 _HIDDEN = tint(COMMUNICATION, 0.35)
 
@@ -24,13 +27,15 @@ def draw(ax: Axes, cost: Cost) -> Axes:
     streams = [stream for stream, busy in schedule.busy.items() if busy or stream != "host"]
     repeats = sum(event.runs for event in schedule.events) <= _MOST_SPANS
     chart(ax, title, "time" if repeats else "time; only the first iteration of a loop is drawn", "", (8.5, 2.4))
+    spans: dict[str, list[_Span]] = {stream: [] for stream in schedule.busy}
+    for event in schedule.events:
+        starts = _starts(event, schedule) if repeats else [event.start]
+        spans[event.stream] += [(start, event.seconds) for start in starts]
     for row, stream in enumerate(streams):
-        events = [event for event in schedule.events if event.stream == stream]
-        runs = [(e, start) for e in events for start in (_starts(e, schedule) if repeats else [e.start])]
-        band, colour = (row - 0.35, 0.7), COMPUTE if stream == "compute" else _HIDDEN
-        ax.broken_barh([(start, e.seconds) for e, start in runs], band, color=colour, lw=0, snap=False)
-        waits = [(start + e.seconds, -min(e.exposed, e.seconds)) for e, start in runs if e.exposed]
-        ax.broken_barh(waits, band, color=COMMUNICATION, lw=0, snap=False)
+        band = row - 0.35, 0.7
+        ax.broken_barh(spans[stream], band, color=COMPUTE if stream == "compute" else COMMUNICATION, lw=0, snap=False)
+        if stream != "compute":
+            ax.broken_barh(list(_shared(spans[stream], spans["compute"])), band, color=_HIDDEN, lw=0, snap=False)
     ax.set_yticks(range(len(streams)), streams)
     ax.set(xlim=(0, schedule.seconds or 1e-6), ylim=(len(streams) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
@@ -47,3 +52,13 @@ def _starts(event: Event, schedule: Schedule) -> list[float]:
         if is_inside and event.runs >= len(starts) * loop.iterations:
             starts = [start + i * loop.seconds for i in range(loop.iterations) for start in starts]
     return starts
+
+
+def _shared(ours: Sequence[_Span], theirs: Sequence[_Span]) -> Iterator[_Span]:
+    """The times at which both are busy, each as its start and its length."""
+    a, b = sorted(ours, reverse=True), sorted(theirs, reverse=True)
+    while a and b:
+        start, end = max(a[-1][0], b[-1][0]), min(sum(a[-1]), sum(b[-1]))
+        if start < end:
+            yield start, end - start
+        (a if sum(a[-1]) == end else b).pop()
