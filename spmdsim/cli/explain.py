@@ -40,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
     if _is_notation(options.program):
         from spmdsim import teach
 
+        if options.place:
+            raise InputError("--place is for a program. For a line, choose the machine's shape, as in tpu-v5e:8x4.")
         lesson = teach.explain(
             options.program, options.mesh, sizes=options.sizes, dtype=options.dtype, target=options.target
         )

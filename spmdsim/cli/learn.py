@@ -6,10 +6,12 @@ import argparse
 import importlib.util
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import webbrowser
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
 
@@ -36,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     forms = [page] if options.html else [notebook] if options.no_open or has_jupyter else [notebook, page]
     failed = _write(course, folder, forms)
     for lesson in failed:
-        print(f"A cell of {lesson.name} failed, and shows its error. Please report that, with your version of jax.")
+        print(f"A cell of {lesson.name} failed, and shows why. To try again, delete that lesson's file first.")
     if not has_jupyter and not options.html:
         print(f"To do the exercises: pip install jupyterlab, and then spmdsim learn {folder}")
     first = folder / f"{course[0].name}{(forms[0] if options.no_open else opened).SUFFIX}"
@@ -44,13 +46,22 @@ def run(options: argparse.Namespace) -> int:
     if options.no_open:
         return int(bool(failed))
     if opened is notebook:
-        return subprocess.call([sys.executable, "-m", "jupyterlab", first.name], cwd=folder)
+        return _serve(first)
     webbrowser.open(first.resolve().as_uri())
     return int(bool(failed))
 
 
 def _has_jupyter() -> bool:
     return importlib.util.find_spec("jupyterlab") is not None
+
+
+def _serve(first: Path) -> int:
+    """Ctrl-C is left to JupyterLab, which asks before it stops."""
+    ours = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        return subprocess.call([sys.executable, "-m", "jupyterlab", first.name], cwd=first.parent)
+    finally:
+        signal.signal(signal.SIGINT, ours)
 
 
 def _write(course: Sequence[Lesson], folder: Path, forms: Sequence[ModuleType]) -> list[Lesson]:
@@ -68,8 +79,8 @@ def _write(course: Sequence[Lesson], folder: Path, forms: Sequence[ModuleType]) 
     print(f"Running {counted(len(missing), 'lesson')}, so that each comes with its output.", flush=True)
     failed = []
     # Other processes, because the lessons choose JAX's devices.
-    with multiprocessing.get_context("spawn").Pool(min(len(missing), os.cpu_count() or 1, _MOST_PROCESSES)) as pool:
-        for lesson, outputs in zip(missing, pool.imap(outputs_of, missing)):
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES), multiprocessing.get_context("spawn")) as pool:
+        for lesson, outputs in zip(missing, pool.map(outputs_of, missing)):
             for form in forms:
                 if not os.path.lexists(paths[lesson, form]):
                     files.write_text(paths[lesson, form], form.render(lesson, outputs))

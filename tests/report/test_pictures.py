@@ -152,6 +152,7 @@ def test_an_observed_collective_is_drawn_without_its_op():
     c = cases.model(2).collectives.filter(kind="all_gather")[0]
     observed = spmdsim.Collective(c.kind, c.dtype, c.shape, c._members)
     assert "all_gather" in texts(plots.collective(observed))
+    assert "hop by hop" in observed._repr_html_()
 
 
 @pytest.mark.parametrize("boxes", [3, 8, 20, 1000])
@@ -227,13 +228,12 @@ def test_charts_plot_the_plans_own_figures():
     assert peak.get_ydata()[0] * 2**20 == plans[1].memory.peak
 
 
-def test_communication_is_drawn_hidden_just_where_something_is_computed():
+def test_communication_is_drawn_exposed_just_where_nothing_is_computed():
     cost = cases.model(2).cost("h100")
-    computing, _, hidden = (
-        [p.get_extents().intervalx for p in bars.get_paths()] for bars in plots.schedule(cost).collections
-    )
-    assert all(any(low <= start and end <= high * (1 + 1e-9) for low, high in computing) for start, end in hidden)
-    assert np.diff(hidden).sum() == pytest.approx(cost.communication_seconds - cost.exposed_seconds)
+    bars = plots.schedule(cost).collections
+    computing, _, exposed = ([path.get_extents().intervalx for path in each.get_paths()] for each in bars)
+    assert not any(low < (start + end) / 2 < high for low, high in computing for start, end in exposed)
+    assert np.diff(exposed).sum() == pytest.approx(cost.exposed_seconds)
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.

@@ -109,6 +109,8 @@ def test_a_chain_of_matmuls_is_a_chain_and_prints_as_it_is_read(text, subscripts
         ("M[P_X, Q] = AllGather(M[P_X, Q_Y])", "M[P@x,Q@y] -> M[P@x,Q]"),
         ("ReduceScatter_{Y,Q} : M[P, Q] {U_Y}", "M[P,Q]{U:y} -> M[P,Q@y]"),
         ("AllToAllY->P(M[P, QY])", "M[P,Q@y] -> M[P@y,Q]"),
+        ("AllToAll<sub>Y</sub>->P(M[P, Q_Y])", "M[P,Q@y] -> M[P@y,Q]"),
+        ("M[P, Q] @ N[Q] = O[P]", "M[P,Q] * N[Q] -> O[P]"),
         ("all_reduce M[P]{U_X, U_Y}", "M[P]{U:(x,y)} -> M[P]"),
         ("M[P_X, Q_Y] * N[Q_Y, R_X]", "M[P@x,Q@y] * N[Q@y,R@x] -> Out[P@x,R]"),
         ("M[batch_X, d_ff, ...]", "M[batch@x,d_ff]"),
@@ -136,6 +138,12 @@ def test_a_lone_array_has_sizes_and_no_steps():
     line = explain("W: bf16[D_X, F]", "Mesh({‘X': 2, 'Y': 3})", sizes="D = 8, F = 4")
     assert [(a["shard_bytes"], a["copies"], a["total_bytes"]) for a in line.to_json()["arrays"]] == [(32, 3, 192)]
     assert "XLA" not in str(line)
+
+
+def test_what_may_be_a_slip_is_pointed_out():
+    assert "Only W has F" in str(explain("X[B,D] * W[D,F] -> Y[B,D]", MESH))
+    assert "with X sums over nothing" in str(explain("V[D,F] * U[F,D] * X[D,B] -> Y[D,B]", MESH))
+    assert read("A[I,J]", MESH, "$I=16,384$, J=100").result.shape == (16384, 100)
 
 
 def test_operands_keep_their_own_element_types():
@@ -238,6 +246,10 @@ def test_sizes_and_types():
         ("A[IZ,J]", {}, "uses the axis Z"),
         ("A[I_x@y]", {}, "both a subscript and an @"),
         ("A[B,d_model]", {"mesh": "data=2,model=4"}, "could be a name"),
+        ("A[I_x_y]", {}, "axes in two places"),
+        ("A[I_x] (with I over y too)", {}, "Cannot read"),
+        ("A[I,J] * AllGather_x[J_x,K] -> C[I,K]", {}, "a line of its own"),
+        ("e4m3[8]", {}, "no element type"),
         ("A[x,y]", {}, "x is a mesh axis used as a dimension"),
         ("bf16[65,536, 128]", {}, "comma for thousands"),
         ("float7[8@x] -> float7[8]", {}, "no element type 'float7'"),

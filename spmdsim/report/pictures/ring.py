@@ -114,7 +114,8 @@ def _start(c: Collective, ring: Sequence[int], before: Buffers) -> Iterator[tupl
 
 def _combined(c: Collective, a: Piece, b: Piece) -> Piece:
     ufunc = _UFUNCS.get(combiner(c))
-    return Piece(a.makers | b.makers, ufunc(a.values, b.values) if ufunc and a.values is not None else None)
+    is_known = a.values is not None and b.values is not None
+    return Piece(a.makers | b.makers, ufunc(a.values, b.values) if ufunc and is_known else None)
 
 
 def scenes(c: Collective, before: Buffers) -> list[Scene]:

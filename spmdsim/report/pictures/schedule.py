@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
@@ -31,11 +32,13 @@ def draw(ax: Axes, cost: Cost) -> Axes:
     for event in schedule.events:
         starts = _starts(event, schedule) if repeats else [event.start]
         spans[event.stream] += [(start, event.seconds) for start in starts]
+    edges = [(0.0, 0.0), *sorted(spans["compute"]), (schedule.seconds, 0.0)]
+    idle = [(sum(before), start - sum(before)) for before, (start, _) in pairwise(edges)]
     for row, stream in enumerate(streams):
         band = row - 0.35, 0.7
-        ax.broken_barh(spans[stream], band, color=COMPUTE if stream == "compute" else COMMUNICATION, lw=0, snap=False)
+        ax.broken_barh(spans[stream], band, color=COMPUTE if stream == "compute" else _HIDDEN, lw=0, snap=False)
         if stream != "compute":
-            ax.broken_barh(list(_shared(spans[stream], spans["compute"])), band, color=_HIDDEN, lw=0, snap=False)
+            ax.broken_barh(list(_shared(spans[stream], idle)), band, color=COMMUNICATION, lw=0, snap=False)
     ax.set_yticks(range(len(streams)), streams)
     ax.set(xlim=(0, schedule.seconds or 1e-6), ylim=(len(streams) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
@@ -55,10 +58,10 @@ def _starts(event: Event, schedule: Schedule) -> list[float]:
 
 
 def _shared(ours: Sequence[_Span], theirs: Sequence[_Span]) -> Iterator[_Span]:
-    """The times at which both are busy, each as its start and its length."""
+    """The times that are in both, each as its start and its length."""
     a, b = sorted(ours, reverse=True), sorted(theirs, reverse=True)
     while a and b:
         start, end = max(a[-1][0], b[-1][0]), min(sum(a[-1]), sum(b[-1]))
-        if start < end:
+        if start < end * (1 - 1e-9):
             yield start, end - start
         (a if sum(a[-1]) == end else b).pop()

@@ -1,4 +1,4 @@
-"""A lesson as a web page that needs no Python, no script and no network."""
+"""A lesson as a web page that needs no Python and no network."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def read(text: str, mesh: Any, sizes: str | Mapping[str, int] | None = None, dty
     _check_unreduced(terms[:-1], terms[-1])
     *operands, result = _typed(_sized(terms, axes, given), dtype)
     assumed = {dim.label: dim.size for term in operands for dim in term.dims if dim.label not in given}
-    notes = [*line.notes, *products.lone_sums(operands, result)]
+    notes = [*line.notes, *products.surprises(operands, result)]
     if listed := ",".join(f"{name}={size}" for name, size in assumed.items() if not name.isdigit()):
         notes.append(f"Sizes that were not given are taken as {listed}.")
     is_lone = len(operands) == 1 and line.result is None

@@ -24,7 +24,8 @@ _KINDS = {
 }
 # A number before a step of an algorithm, and words in brackets after it, unless they may bear on its meaning.
 _NUMBERING = re.compile(r"^\d+[.)] (?=\D)")
-_REMARK = re.compile(r"(?<=[\]})]) \*?\(\*?(?![^()]*(?:reduced|(?<!not )sharded|\d))[a-z]+ [^()]*\)\*?$")
+_TELLING = r"reduced|(?<!not )sharded|split|float|\d|(?:over|along|across) \w{1,3}\b"
+_REMARK = re.compile(rf"(?<=[\]}})]) \*?\(\*?(?![^()]*(?:{_TELLING}))[a-z]+ [^()]*\)\*?$")
 
 
 class Move(NamedTuple):
@@ -76,24 +77,25 @@ class _Parser:
         self.text, self.at = text.rstrip(".,;"), 0
 
     def line(self) -> Line:
-        """(term "=")? (move | product) ("->" term)?"""
+        """(term "=")? (move | product) (("->" | "=") term)?"""
         result = None
-        if re.match(r"[^()=]*[\]}] ?=", self.text):
+        if re.match(r"[^[=]*\[[^[=]*=", self.text):
             result = self.term("C")
             self.expect("=", "'=' after the result")
         move = self.move()
         operands, products = ([self.argument()], []) if move else self.product()
-        if not result and self.take("->"):
+        if not result and self.take("->|="):
             result = self.term("C" if products else operands[0].name)
         self.expect("$", "nothing after the result" if result else "'->' and the result, or '*' and another operand")
         return Line(tuple(operands), tuple(products), result, move, tuple(dict.fromkeys(self.notes)))
 
     def move(self) -> Move | None:
-        """kind subscript? ":"?, where a page that was copied may have lost the underscore"""
+        """kind subscript? ("->" name)? ":"?, where a page that was copied may have lost the underscore"""
         for pattern, kind in _KINDS.items():
             if found := self.take(rf"(?i:{pattern})(?:{_SUBSCRIPT}|((?:[A-Z]|, ?(?=[A-Z])|->)*)(?![a-z]))"):
+                onto = self.take(r"-> ?(\w+)")
                 self.take(":")
-                return Move(kind, _words(found[found.lastindex or 0]))
+                return Move(kind, _words(found[found.lastindex or 0]) + (onto.groups() if onto else ()))
         return None
 
     def argument(self) -> Term:
@@ -122,6 +124,8 @@ class _Parser:
         is_wrapped = self.take(r"ShapedArray\(")
         called, found = self.take(rf"({_NAME}) ?:"), self.take(_NAME)
         word = re.sub("[{} ]", "", found[0]) if found else ""
+        if re.match(rf"(?i:{'|'.join(_KINDS)})", word):
+            self.fail("an array. A collective takes a line of its own, as in AllGather_X(A[I_X, J])")
         if word and self.text.startswith("(", self.at):
             self.fail(f"an array. {word} is not one of AllGather, ReduceScatter, AllReduce and AllToAll")
         dtype = element_type(word, required=bool(called and word))

@@ -57,13 +57,17 @@ def widest(dtypes: Collection[str]) -> str:
     return max(sorted(dtypes), key=lambda name: (DTYPES[name].kind == "c", "f" in name, DTYPES[name].itemsize))
 
 
-def lone_sums(operands: Sequence[Term], result: Term) -> Iterator[str]:
-    """In a product, a dimension that is written only once is often a slip."""
+def surprises(operands: Sequence[Term], result: Term) -> Iterator[str]:
+    """What is a sound einsum, but more often a slip."""
     names = [name for term in (*operands, result) for name in term.names]
-    for term in operands if len(operands) > 1 else ():
+    for i, term in enumerate(operands if len(operands) > 1 else ()):
         for dim in term.dims:
             if names.count(dim.name) == 1:
                 yield f"Only {term.name} has {dim.label}, so it is summed over {dim.label} before the product."
+        earlier = {name for other in operands[:i] for name in other.names}
+        later = {name for other in (*operands[i + 1 :], result) for name in other.names}
+        if len(operands) > 2 and i and earlier.intersection(term.names) <= later:
+            yield f"The product with {term.name} sums over nothing. If it should, say over what, as in *_J."
 
 
 def _is_local(line: Line) -> bool:

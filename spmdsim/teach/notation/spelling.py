@@ -50,8 +50,11 @@ def _without_font(match: re.Match[str]) -> str:
 
 
 def pairs(given: Any) -> Any:
-    """`Mesh({'X': 4, 'Y': 8})`, and what JAX prints for a mesh, as `X=4, Y=8`. Anything else is left as it is."""
-    if not isinstance(given, str) or not re.match(r"[\s`]*(\w*Mesh\(|\{)[^=]*:", given):
+    """`Mesh({'X': 4, 'Y': 8})`, and what JAX prints for a mesh, as `X=4, Y=8`; and `$F=8,192$` as `F=8192`."""
+    if not isinstance(given, str):
+        return given
+    given = re.sub(r"(?<=\d),(?=\d{3}\s*(?:[,$]|$))|\$", "", given)
+    if not re.match(r"[\s`]*(\w*Mesh\(|\{)[^=]*:", given):
         return given
     listed = re.fullmatch(r"[\s`]*(?:\w*Mesh\()?\{?(.*?)\}?(?:, axis_types=.*)?\)?[\s`]*", given, re.DOTALL)
     return re.sub(r"""['"‘’“”]""", "", listed[1]).replace(":", "=") if listed else given

@@ -37,6 +37,8 @@ def resolved(line: Line, mesh: Mapping[str, int], sizes: Collection[str]) -> Lin
                 raise InputError(f"In {term}, {dim} has both a subscript and an @. Write {name}@(x,y) or {name}_XY.")
             axes = axes or below
         name = re.sub("[{} ]", "", name)
+        if _SURELY_A_SUBSCRIPT.fullmatch(name) and name not in names:
+            raise InputError(f"In {term}, {dim.name} has its axes in two places. Write them together, as in I_XY.")
         if "_" in name and name not in names:
             notes.append(f"{name} is read as the name of a dimension: the mesh has no axis {name.partition('_')[2]}.")
         return Dim(name, axes, int(name) if name.isdigit() else 0)

@@ -23,7 +23,9 @@ _NUMPY_NAMES = (
 )
 DTYPES: dict[str, np.dtype] = {short_dtype(name): jnp.dtype(name) for name in _NUMPY_NAMES.split()}
 _NICKNAMES = {"f8": "f8_e4m3fn", "f4": "f4_e2m1fn", "pred": "bool"}
-_LIKE_A_TYPE = re.compile(r"(b?float|u?int|complex|double|half)(\d\w*)?|(bf|fp|tf|nf|mxfp|nvfp)\d\w*|f\d+_?e\d\w*")
+_LIKE_A_TYPE = re.compile(
+    r"(b?float|u?int|complex|double|half|long)(\d\w*)?|(bf|fp|tf|nf|[mn].fp)\d\w*|(f\d+_?)?e\dm\d\w*|[fiu]\d\d+"
+)
 
 
 def element_type(word: str, *, required: bool = False) -> str:
