@@ -124,6 +124,8 @@ class Puzzle:
             if answer:
                 self._check_sharding(plan)
             self._check_numbers(attempt, plan)
+            if any(c.count is None for c in plan.collectives):
+                raise _Failed("It sends in a loop of unknown length, so it cannot be priced. Use constant bounds.")
         except _Untried:
             return Feedback(None, "Your turn: put your answer in place of ... and run the cell again.")
         except _Failed as failure:

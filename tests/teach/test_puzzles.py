@@ -75,6 +75,13 @@ def test_a_result_that_is_right_on_only_some_devices_is_wrong():
     assert not puzzle().check(jax.shard_map(first_only, in_specs=P("x"), out_specs=P(), check_vma=False))
 
 
+def test_a_loop_of_unknown_length_cannot_hide_what_it_sends():
+    def repeated(a):
+        return jax.lax.fori_loop(0, 9 + (right(a)[0] > 9), lambda _, m: jax.lax.pmean(m + 0 * a[0], "x"), right(a))
+
+    assert "unknown length" in puzzle(max_collectives=3).check(on_shards(repeated)).message
+
+
 def test_dots_are_an_answer_not_yet_tried():
     assert puzzle().check(...).correct is None
     assert puzzle().check(on_shards(lambda a: ...)).correct is None
