@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import os
 import secrets
 import shutil
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
+import chardet
 
 from spmdsim._util import limits
 from spmdsim.errors import InputError, LimitError
 
-# Any bytes at all are Latin-1, so there is always a reading.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
-_GARBLED = 2  # The library's score is below 1 for a program, and 4 for UTF-16 that is read a byte at a time.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -50,16 +47,9 @@ def _check_size(size: int, name: str) -> None:
 
 
 def decode(data: bytes) -> str:
-    """Text with Unix line ends, from any of the `_ENCODINGS`.
-
-    The library ranks its readings as prose, and so can misread a program's accents. Where UTF-8 is among them it
-    comes first here, and then Windows-1252.
-    """
-    readings = charset_normalizer.from_bytes(
-        data, steps=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    best = min(readings, key=lambda r: (r.chaos > _GARBLED, r.encoding != "utf_8", r.encoding != "cp1252"))
-    return plain(str(best))
+    """Text with Unix line ends, from any of the `_ENCODINGS`. What is not text at all has no encoding."""
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) or 1)
+    return plain(data.decode(found["encoding"] or "utf-8", errors="replace"))
 
 
 def plain(text: str) -> str:

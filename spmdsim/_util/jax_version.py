@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
+
+from packaging.version import InvalidVersion, Version
 
 from spmdsim.errors import UnsupportedError
 
@@ -15,7 +16,7 @@ def check() -> None:
     """Refuses a jax from before the `OLDEST`, which pip installs only if it is told to ignore our requirements."""
     import jax
 
-    if _numbers(jax.__version__) < _numbers(OLDEST):
+    if parsed(jax.__version__).release < Version(OLDEST).release:
         raise UnsupportedError(
             f"spmdsim needs jax {OLDEST} or later, and this is jax {jax.__version__}. Run `pip install --upgrade jax`."
         )
@@ -40,5 +41,9 @@ def relying_on_jax() -> Iterator[None]:
         raise lacking(f"{type(error).__name__}: {error}") from None
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+def parsed(version: str) -> Version:
+    """Text that is not a version counts as later than any."""
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return Version("9999")

@@ -47,4 +47,4 @@ def _like(prefix: str, *, same_process: bool) -> re.Pattern[str]:
         return r"\w++" if piece["numbered"] else r"\s++" if piece[0].isspace() else re.escape(piece[0])
 
     pieces = rf"(?P<process>{_PROCESS})|(?P<numbered>{_NUMBERED})|\s+|."
-    return re.compile(r"\s*?" + re.sub(pieces, pattern, prefix.strip()) + " ?" * prefix[-1].isspace())
+    return re.compile(r"\s*?" + re.sub(pieces, pattern, prefix.strip()) + (" ?" if prefix[-1].isspace() else ""))

@@ -68,11 +68,10 @@ def settings() -> Settings:
 @lru_cache(maxsize=16)
 def _parsed(data: bytes, path: Path) -> Settings | None:
     """Another tool's slip is not ours to report, so a file that does not mention us is not parsed."""
-    text = files.decode(data)
-    if "spmdsim" not in text:
+    if b"spmdsim" not in data.replace(b"\0", b""):  # In UTF-16 and UTF-32, zeros stand between the letters.
         return None
     try:
-        tools = tomllib.loads(text).get("tool")
+        tools = tomllib.loads(files.decode(data)).get("tool")
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from None
     table = tools.get("spmdsim") if isinstance(tools, dict) else None

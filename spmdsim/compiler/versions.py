@@ -14,9 +14,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from spmdsim._util.jax_version import parsed
 
 __all__ = ["MEASURED", "Behaviours", "for_version"]
 
@@ -175,8 +176,7 @@ def for_version(version: str) -> tuple[Behaviours, bool]:
 
     A version before them all gets the oldest, and text that is not a version gets the newest.
     """
-    wanted = _in_order(version if re.match(r"\d", version) else MEASURED[-1])
-    release = next((known for known in reversed(MEASURED) if _in_order(known) <= wanted), MEASURED[0])
+    release = next((known for known in reversed(MEASURED) if parsed(known) <= parsed(version)), MEASURED[0])
     return _behaviours_of(release), release == version
 
 
@@ -184,9 +184,3 @@ def for_version(version: str) -> tuple[Behaviours, bool]:
 def _behaviours_of(release: str) -> Behaviours:
     _version, *fields = dataclasses.fields(Behaviours)
     return Behaviours(release, *(field.metadata["value_in"](release) for field in fields))
-
-
-def _in_order(version: str) -> tuple[list[int], bool]:
-    """What versions are sorted by. A nightly build or a release candidate comes before the release that it names."""
-    numbers, suffix = re.findall(r"^([\d.]+)(.*)", version)[0]
-    return [int(number) for number in numbers.split(".") if number], not suffix.startswith(("dev", "rc"))

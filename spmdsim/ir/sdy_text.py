@@ -31,4 +31,4 @@ def sharding_text(sharding: Sharding, mesh_name: str) -> str:
 
 def _axes_text(axes: Iterable[Axis], open: bool = False) -> str:
     names = [quote(axis.name) + ("" if axis.whole else f":({axis.pre}){axis.size}") for axis in axes]
-    return "{" + ", ".join(names + ["?"] * open) + "}"
+    return "{" + ", ".join(names + (["?"] if open else [])) + "}"

@@ -9,7 +9,10 @@ from spmdsim._util.terminal import one_line
 
 def aligned(rows: Sequence[Sequence[str]], sides: str = "", gap: int = 3) -> list[str]:
     """A line for each row. `sides` has `<` or `>` for each of the first columns, and the rest go to the left."""
-    rows = [list(map(one_line, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    formats = [f"{side}{width}" for side, width in zip(sides.ljust(len(widths), "<"), widths)]
-    return [(" " * gap).join(map(format, row, formats)).rstrip() for row in rows]
+    from tabulate import simple_separated_format, tabulate  # Slow to import, and a prediction needs no table.
+
+    if not rows:
+        return []
+    where = ["right" if side == ">" else "left" for side in sides.ljust(len(rows[0]))[: len(rows[0])]]
+    cells, style = [list(map(one_line, row)) for row in rows], simple_separated_format(" " * gap)
+    return tabulate(cells, tablefmt=style, colalign=where, disable_numparse=True, preserve_whitespace=True).split("\n")

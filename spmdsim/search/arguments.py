@@ -12,4 +12,4 @@ def check_positive(name: str, number: Any, *, whole: bool = False, optional: boo
     if number is None and optional:
         return
     if isinstance(number, bool) or not isinstance(number, int if whole else int | float) or not 0 < number < math.inf:
-        raise InputError(f"{name} must be a positive {'whole ' * whole}number, not {number!r}.")
+        raise InputError(f"{name} must be a positive {'whole number' if whole else 'number'}, not {number!r}.")

@@ -5,14 +5,14 @@ from spmdsim._util import files
 
 TEXTS = [path.read_text("utf-8") for path in sorted(RELEASED.rglob("*.*"))]
 WESTERN = ["", "café", "Größe in µs × 2", "l’été — “déjà”, 5 €"]
-OTHERS = ["模型/层", "данные", "→ ✓ 🚀"]
+OTHERS = ["模型/层", "данные", "→ ✓ 🚀", "θ", "─"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_text_reads_as_it_was_written(encoding, line_end):
     assert TEXTS
-    for words in WESTERN + OTHERS * (encoding != "cp1252"):
+    for words in WESTERN + ([] if encoding == "cp1252" else OTHERS):
         for text in [f"# {words}\n{sample}" for sample in TEXTS] + [f"{sample}# {words}\n" for sample in TEXTS]:
             assert files.decode(text.replace("\n", line_end).encode(encoding)) == text
 

@@ -79,7 +79,7 @@ class _Hoist:
         return self.is_uniform(op.operands[0])
 
     def added_to(self, add: Op, value: Value) -> int | None:
-        other = add.operands[add.operands[0] is value]
+        other = add.operands[1] if add.operands[0] is value else add.operands[0]
         carry, row = self.source(other)
         if carry is None or other is value:
             return None

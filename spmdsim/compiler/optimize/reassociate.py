@@ -37,7 +37,7 @@ def _arithmetic_after(graph: Graph, kind: str) -> Iterator[Op]:
     for op in graph.named(*_COMMUTATIVE) if graph.count(kind) else ():
         left, right = op.operands[0].op, op.operands[1].op
         if left is not None and right is not None and left.name in _ON_THE_WAY and right.name in _ON_THE_WAY:
-            yield from [op] * (op in graph)
+            yield from [op] if op in graph else []
 
 
 _REARRANGING = frozenset({"reshape", "pad", "slice", "convert"})

@@ -70,9 +70,8 @@ def advice_for(
         if not found or time.monotonic() + search.seconds_each < start + budget:
             found.append(_suggestion(space, trial, price, baseline, to_plan))
     if given.mesh and given.mesh.size == devices and fixed in (None, given.mesh) and baseline.peak_memory <= limit:
-        found = [s for s in found if s.seconds < baseline.step_seconds * _WORTH_A_CHANGE] + [
-            _as_written(space, baseline, to_plan)
-        ]
+        found = [s for s in found if s.cost.step_seconds < baseline.step_seconds * _WORTH_A_CHANGE]
+        found.append(_as_written(space, baseline, to_plan))
     fitting = _ranked([suggestion for suggestion in found if suggestion.cost.peak_memory <= limit])
     if not fitting:
         raise _nothing_fits(search, found, devices)
@@ -83,9 +82,10 @@ def _ranked(found: Sequence[Suggestion]) -> list[Suggestion]:
     """Fastest first. The search puts simpler layouts earlier, so a later one that is barely faster is dropped."""
     kept: list[Suggestion] = []
     for suggestion in found:
-        if not any(_NEARLY * earlier.seconds <= suggestion.seconds <= earlier.seconds * (1 + 1e-9) for earlier in kept):
+        steps = (earlier.cost.step_seconds for earlier in kept)
+        if not any(_NEARLY * step <= suggestion.cost.step_seconds <= step * (1 + 1e-9) for step in steps):
             kept.append(suggestion)
-    return sorted(kept, key=lambda suggestion: suggestion.seconds)
+    return sorted(kept, key=lambda suggestion: suggestion.cost.step_seconds)
 
 
 def _machine(space: Space, devices: int | None, sizes: Any) -> tuple[int, Mesh | None]:
@@ -158,5 +158,5 @@ def _nothing_fits(search: Search, found: Sequence[Suggestion], devices: int) -> 
 
 
 def _status(search: Search) -> str:
-    best = f", best {format_seconds(search.best.seconds)}" if search.best and not search.best.excess else ""
+    best = f", best {format_seconds(search.best.step_seconds)}" if search.best and not search.best.excess else ""
     return counted(len(search.trials), "layout") + best

@@ -80,7 +80,7 @@ def _axis_names(space: Space, chosen: Sequence[Scheme]) -> list[str]:
     own = space.as_written.mesh.shape
     for index, usual in enumerate(_usual_names(space, chosen)):
         if index not in names:
-            spare = [usual] * (usual in own) + sorted(own, key=lambda axis: own[axis] == 1) + [usual, "x", "y"]
+            spare = sorted(own, key=lambda axis: (axis != usual, own[axis] == 1)) + [usual, "x", "y"]
             names[index] = next(name for name in spare if name not in names.values())
     return [names[index] for index in range(len(chosen))]
 

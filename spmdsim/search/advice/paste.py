@@ -76,7 +76,8 @@ def _children(tree: Any, specs: Sequence[Spec]) -> Iterator[tuple[Any, tuple[Spe
 def _bracketed(brackets: str, parts: Sequence[str], indent: int, names: Sequence[str] = ()) -> str:
     """Parts that take a line each are followed by their `names`, where the code itself would not say which is which."""
     opening, closing = brackets[0], brackets[1]
-    line = f"{opening}{', '.join(parts)}{',' * (opening == '(' and len(parts) == 1)}{closing}"
+    comma = "," if opening == "(" and len(parts) == 1 else ""
+    line = f"{opening}{', '.join(parts)}{comma}{closing}"
     if "\n" not in line and indent + len(line) <= _WIDTH:
         return line
     comments = [f"  # {one_line(name)}" for name in names] or [""] * len(parts)

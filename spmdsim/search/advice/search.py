@@ -40,7 +40,7 @@ class Trial(NamedTuple):
     score: float
     bytes_sent: float
     number: int
-    seconds: float
+    step_seconds: float
     peak: float
     layout: Layout
     is_estimate: bool
@@ -88,7 +88,7 @@ class Search:
 
     def _starts(self, devices: int, mesh: Mesh | None, peak_rate: float) -> Iterator[Layout]:
         for flops, shape, schemes in candidates.from_schemes(self.space, devices, mesh):
-            if self.best and not self.best.excess and flops / peak_rate > _HOPELESS * self.best.seconds:
+            if self.best and not self.best.excess and flops / peak_rate > _HOPELESS * self.best.step_seconds:
                 return
             names = [name for name, size in shape.shape.items() if size > 1]
             for stored in dict.fromkeys([(), tuple(names[:1]), tuple(names)]):

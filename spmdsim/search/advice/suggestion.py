@@ -51,10 +51,6 @@ class Suggestion(Generic[PlanT]):
     _results: tuple[Spec, ...] = field(repr=False)
 
     @property
-    def seconds(self) -> float:
-        return self.cost.step_seconds
-
-    @property
     def in_specs(self) -> Any:
         """PartitionSpecs in a tuple like the positional arguments, then a dict of any keyword arguments."""
         tree = self._prediction.program.convention.in_tree
@@ -118,7 +114,7 @@ class Suggestion(Generic[PlanT]):
         mesh = ", ".join(f"{name}={size}" for name, size in self.mesh.items() if size > 1) or "1 device"
         change = f"{format_seconds(abs(self.saving))} {'less' if self.saving >= 0 else 'more'}"
         head = (
-            f"{mesh}: {format_seconds(self.seconds)} ({'as written' if self.is_as_written else change}), "
+            f"{mesh}: {format_seconds(self.cost.step_seconds)} ({'as written' if self.is_as_written else change}), "
             f"{format_bytes(self.cost.peak_memory)} at the peak, {format_bytes(self.cost.bytes_sent)} sent"
         )
         body = f"on {self.cost.placement}" + ("" if self.is_as_written else f"\n{self.code}")

@@ -206,7 +206,7 @@ def _finding(verdict: Verdict, skip: frozenset[str], planned: Mapping[object, Co
         argument=outcome.fix.argument,
         places=len(group),
         tried=outcome.after is not None,
-        seconds_saved=outcome.saving.seconds,
+        seconds_saved=outcome.saving.step_seconds,
         memory_saved=outcome.saving.memory,
         saving=outcome.words,
         _where=names.place(sources) if first.source.stack else "",
@@ -220,4 +220,5 @@ def _cost(group: Sequence[Occurrence], moved: Collectives) -> str:
         return f"{format_flops(flops)} on each device that could be shared out"
     if held:
         return f"{format_bytes(held)} of each device's memory"
-    return f"{'at least ' * any(c.count is None for c in moved)}{format_bytes(moved.total_bytes)} sent by each device"
+    sent = f"{format_bytes(moved.total_bytes)} sent by each device"
+    return f"at least {sent}" if any(c.count is None for c in moved) else sent

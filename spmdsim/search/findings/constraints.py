@@ -92,7 +92,8 @@ def _restored(ctx: CheckContext, later: Sequence[At], had: Sequence[str], lost: 
                 *(axis for axis in had if axis in (*lost, *dims[dim])),
                 *(a for a in dims[dim] if a not in had),
             )
-            wanted += [(value, make_spec(dims))] * divides(value.shape, dims, ctx.mesh)
+            if divides(value.shape, dims, ctx.mesh):
+                wanted.append((value, make_spec(dims)))
     for some in (wanted, wanted[:1])[: len(wanted)]:
         yield constrain_all(ctx, some, f"Keep it split over {format_axes(lost)}")
 

@@ -32,7 +32,7 @@ def constraint(ctx: CheckContext, *specs: Spec, name: str = "x") -> str:
 def listing(lines: Iterable[str]) -> str:
     """Each after a line break, and each once."""
     distinct = list(dict.fromkeys(lines))
-    more = [f"and {len(distinct) - _MOST_LINES} more"] * (len(distinct) > _MOST_LINES)
+    more = [f"and {len(distinct) - _MOST_LINES} more"] if len(distinct) > _MOST_LINES else []
     return "".join(f"\n{line}" for line in (*distinct[:_MOST_LINES], *more))
 
 

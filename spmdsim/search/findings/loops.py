@@ -238,7 +238,7 @@ def _accumulated(ctx: CheckContext, c: Collective, loop: Op) -> _Sum | None:
             elif _is_linear(ctx, user, value):
                 is_scattered |= user.name == "dynamic_slice"
                 mask = user if user.name == "select" and _picks_a_device(user.operands[0]) else mask
-                values += [user.result] * (user.result not in values)
+                values += [] if user.result in values else [user.result]
             else:
                 return None
     return None if carry is None else _Sum(c, carry, is_scattered, mask)
@@ -273,7 +273,7 @@ def _picks_a_device(condition: Value) -> bool:
 
 def _total_of(ctx: CheckContext, add: Op, value: Value, loop: Op) -> Value | None:
     """The carry that `value` is added to, if the loop has no other use for that or for the new total."""
-    body, carry = loop.regions[1], add.operands[add.operands[0] is value]
+    body, carry = loop.regions[1], add.operands[1] if add.operands[0] is value else add.operands[0]
     while carry.op and carry.op.name in _VIEWS and len(ctx.users[carry]) == 1:
         carry = carry.op.operands[0]
     if carry not in body.args or len(ctx.users[carry]) != 1:

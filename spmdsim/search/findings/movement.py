@@ -75,7 +75,7 @@ def _ends(ctx: CheckContext, value: Value, last: Op) -> bool:
                 continue
             if user is None or user.name not in _LAYOUT_BLIND or len(values) > _FURTHEST:
                 return False
-            values += [user.result] * (user.result not in values)
+            values += [] if user.result in values else [user.result]
     return True
 
 

@@ -40,9 +40,9 @@ _OPS_FOR_TRIALS, _FEWEST_TRIALS, _MOST_TRIALS = 36_000, 3, 24
 
 
 class Saving(NamedTuple):
-    """`seconds` are those of the step, and `busy` those of computing and communicating with no overlap."""
+    """`busy` are the seconds of computing and communicating, as if they did not overlap."""
 
-    seconds: float
+    step_seconds: float
     busy: float
     memory: int
 
@@ -114,7 +114,7 @@ class Trials:
 
     def _shares(self, saving: Saving) -> tuple[float, float]:
         """Of the time and of the peak."""
-        seconds = max(saving.seconds / (self.cost.step_seconds or 1), saving.busy / (self.cost.seconds or 1))
+        seconds = max(saving.step_seconds / (self.cost.step_seconds or 1), saving.busy / (self.cost.seconds or 1))
         return seconds, saving.memory and saving.memory / (self.cost.peak_memory or 1)
 
     def matters(self, saving: Saving, margin: float = 1) -> bool:
@@ -155,8 +155,8 @@ class Trials:
         if not self.matters(stake, _MARGIN_OF_BOUNDS) or not self._has_room_for(-stake.memory):
             return None
         parts = []
-        if stake.seconds > _NOISE * self.cost.step_seconds:
-            parts.append(f"{format_seconds(stake.seconds)} of a step of {format_seconds(self.cost.step_seconds)}")
+        if stake.step_seconds > _NOISE * self.cost.step_seconds:
+            parts.append(f"{format_seconds(stake.step_seconds)} of a step of {format_seconds(self.cost.step_seconds)}")
         if stake.memory > 0:
             parts.append(f"{format_bytes(stake.memory)} of a peak of {format_bytes(self.cost.peak_memory)}")
         price = f", and takes up to {format_bytes(-stake.memory)} more memory" if stake.memory < 0 else ""
@@ -171,7 +171,7 @@ class Trials:
             old.step_seconds - new.step_seconds, old.seconds - new.seconds, old.peak_memory - new.peak_memory
         )
         seconds, memory = self._shares(saving)
-        is_faster = seconds >= _SHARE_OF_STEP and saving.seconds > _NOISE * old.step_seconds
+        is_faster = seconds >= _SHARE_OF_STEP and saving.step_seconds > _NOISE * old.step_seconds
         is_smaller = memory >= _SHARE_OF_PEAK
         if not ((is_faster and self._has_room_for(-saving.memory)) or (is_smaller and self._is_worth_the_time(saving))):
             return None
@@ -198,7 +198,7 @@ class Trials:
     def _is_worth_the_time(self, saving: Saving) -> bool:
         """A short step may also take as long again as it would take to read the bytes that are saved."""
         reading = saving.memory / self._placement.target.memory_bandwidth
-        return -saving.seconds <= max(_BEARABLE * self.cost.step_seconds, reading)
+        return -saving.step_seconds <= max(_BEARABLE * self.cost.step_seconds, reading)
 
     @property
     def _chip(self) -> str:

@@ -55,14 +55,14 @@ def test_a_small_batch_of_large_weights_is_split_by_columns_then_rows(hidden):
     best = advice[0]
     assert best.in_specs == (P(), P(None, "model"), P("model", None))
     assert [c.kind for c in best.plan.collectives] == ["all_reduce"]
-    assert [s.seconds for s in advice] == sorted(s.seconds for s in advice)
+    assert [s.cost.step_seconds for s in advice] == sorted(s.cost.step_seconds for s in advice)
     for suggestion in advice:
         code = pasted(suggestion)
         again = spmdsim.predict(
             jax.jit(mlp, in_shardings=code["in_shardings"], out_shardings=code["out_shardings"]), *args
         )
-        assert again.cost("tpu-v5e").seconds == suggestion.seconds
-        assert suggestion.saving == advice.baseline.seconds - suggestion.seconds
+        assert again.cost("tpu-v5e").step_seconds == suggestion.cost.step_seconds
+        assert suggestion.saving == advice.baseline.step_seconds - suggestion.cost.step_seconds
 
 
 class Layer(NamedTuple):
@@ -89,7 +89,9 @@ def test_a_memory_limit_shards_the_weights_and_layers_are_treated_alike():
         advise(train, layers, x, mesh={"data": 8}, memory_limit=1e6)
     tight = advise(train, layers, x, mesh={"data": 8}, target="h100", memory_limit=limit)[0]
     assert tight.cost.peak_memory <= limit
-    assert tight.seconds >= 0.9 * free.seconds  # The search is local, so the free one may end near the best.
+    assert (
+        tight.cost.step_seconds >= 0.9 * free.cost.step_seconds
+    )  # The search is local, so the free one may end near the best.
     weights = tight.in_specs[0]
     assert weights == [weights[0]] * 3 == tight.out_specs
     assert "data" in (*weights[0].up, *weights[0].down)
@@ -115,7 +117,7 @@ def test_it_does_at_least_as_well_as_what_is_written():
     shapes = (8, 8192), (8192, 32768), (32768, 8192)
     plan = spmdsim.predict(mlp, *(array(*shape, sharding=NamedSharding(mesh, s)) for shape, s in zip(shapes, specs)))
     advice = spmdsim.advise(plan, budget=AMPLE)
-    assert [(s.is_as_written, s.seconds) for s in advice] == [(True, plan.cost().seconds)]
+    assert [(s.is_as_written, s.cost.step_seconds) for s in advice] == [(True, plan.cost().step_seconds)]
     assert "as written" in str(advice)
 
 
@@ -141,7 +143,7 @@ def test_a_constraint_is_placed_where_no_argument_reaches():
     ((source, type, spec),) = best.constraints
     assert (source.line, type) == (outer.__code__.co_firstlineno + 1, "bf16[12288,3072]")
     assert any(spec)
-    assert best.saving > best.seconds
+    assert best.saving > best.cost.step_seconds
 
 
 def test_an_added_constraint_is_predicted_as_jax_would_trace_it():
