@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from partition_kit import On, before, predict, without_xla
 
+import spmdsim
 from spmdsim.records.reason import WRITTEN_BY_USER
 
 XY = On(x=2, y=4)
@@ -108,10 +109,8 @@ def test_the_parts_of_a_table_gradient_left_unreduced_add_up():
 
 
 @without_xla("XLA's numbers are wrong.")
-@pytest.mark.parametrize(
-    ("rows", "summed", "caveats"), [('{"x"}', "{}", 0), ("{}", '{"x"}', 1)], ids=["no sum is cut", "another axis"]
-)
-def test_a_product_is_unreduced_even_along_an_axis_that_does_not_cut_its_sum(rows, summed, caveats):
+@pytest.mark.parametrize(("rows", "summed"), [('{"x"}', "{}"), ("{}", '{"x"}')], ids=["no sum is cut", "another axis"])
+def test_a_product_is_unreduced_even_along_an_axis_that_does_not_cut_its_sum(rows, summed):
     plan = predict(f"""
     sdy.mesh @m = <["x"=2, "u"=2]>
     func.func @main(%a: tensor<4x4xf32> {{sdy.sharding = #sdy.sharding<@m, [{rows}, {summed}]>}},
@@ -124,7 +123,7 @@ def test_a_product_is_unreduced_even_along_an_axis_that_does_not_cut_its_sum(row
     }}""")
     a = np.arange(16, dtype="f").reshape(4, 4)
     assert np.array_equal(plan.run(a, a), a @ a)
-    assert len(plan.caveats) == caveats
+    assert "wrong numbers" in str(plan.caveats) and not spmdsim.compare(plan)  # jax 0.12.2 aborts.
 
 
 @pytest.mark.parametrize(("second", "gathers"), [(P(("y", "z"), None, None), 1), (P("z", "y", None), 2)])

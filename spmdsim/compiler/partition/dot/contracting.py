@@ -16,6 +16,7 @@ from __future__ import annotations
 from spmdsim.compiler.partition.dot.batch import grouped_as, heavier_operand
 from spmdsim.compiler.partition.dot.contraction import LHS, OUT, RHS, Contraction, DotSteps, PartialSums
 from spmdsim.compiler.partition.dot.matching import dims_between, group_copies, lies_within, whole_in
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.sides import Dims, on
 from spmdsim.sharding.grouping import Grouped, align, group, ungroup
 from spmdsim.sharding.tiling import Tiling
@@ -42,7 +43,9 @@ def _summed(c: Contraction, dims: Dims, lhs: Grouped, rhs: Grouped) -> DotSteps:
     elif scattered := _scattered(c, lhs):
         out, result = scattered
         sums = PartialSums(dims, result, out.dims, scattered=True)
-        return DotSteps(routes, result, lhs.groups, c.within(lhs, rhs, out), sums)
+        is_reordered = group(result, out.dims).inner is not out.inner and dims_between(lhs.groups, c.want)
+        fault = wrong_numbers.SHUFFLED_SUM if is_reordered else None
+        return DotSteps(routes, result, lhs.groups, c.within(lhs, rhs, out), sums, fault=fault)
     else:
         out = whole_in(lhs, want.rank)
     return DotSteps(

@@ -17,6 +17,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple, Protocol
 
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.sides import Dims, carried_over, on, within_groups
 from spmdsim.ir import Type, Value
 from spmdsim.sharding.devices import DeviceArray
@@ -122,6 +123,8 @@ class DotSteps(NamedTuple):
     sums: PartialSums | None = None
     sliced: tuple[int, ...] = ()
     """The replicated operands that are cut up anew, even if an equal shard was at hand earlier."""
+    fault: wrong_numbers.Fault | None = None
+    """What goes wrong in XLA, if these steps depart from its own."""
 
 
 def by_side(side: int, this: Route, other: Route) -> tuple[Route, Route]:

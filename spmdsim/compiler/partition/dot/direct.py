@@ -24,6 +24,7 @@ from spmdsim.compiler.partition.dot.contraction import (
     PartialSums,
     by_side,
 )
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.sides import Dims, on
 
 
@@ -73,7 +74,8 @@ def operands_follow_the_result(c: Contraction) -> DotSteps | None:
     # A device with some of the output features would pair them with the wrong groups of inputs.
     images = roles.free[LHS][roles.batch_groups > 1 :]
     dims = roles.batch + images + roles.free[RHS][1:]
-    return _following(c, dims)._replace(result=c.want.keep(on(OUT, dims)))
+    fault = wrong_numbers.MIXED_FEATURE_GROUPS if c.tiles(OUT, roles.free[RHS][:1]) > 1 else None
+    return _following(c, dims)._replace(result=c.want.keep(on(OUT, dims)), fault=fault)
 
 
 def replicate_both_operands(c: Contraction) -> DotSteps:

@@ -16,6 +16,7 @@ from __future__ import annotations
 from spmdsim.compiler.partition.dot.batch import grouped_as
 from spmdsim.compiler.partition.dot.contraction import GATHERED, LHS, OUT, RHS, Contraction, DotSteps, Route, by_side
 from spmdsim.compiler.partition.dot.matching import copied_to, copies_in, dims_between, group_copies, whole_in
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.sides import Dims, on
 from spmdsim.sharding.grouping import Grouped, align, group, same_groups, ungroup
 from spmdsim.sharding.tiling import Tiling
@@ -31,7 +32,9 @@ def group_by_free_dimensions(c: Contraction) -> DotSteps | None:
         return None
     route, other = _give_to_every_group(c, 1 - side, out)
     inner = c.within(leader, other, out) if side == LHS else c.within(other, leader, out)
-    return DotSteps(by_side(side, (ungroup(leader),), route), c.want, out.groups, inner)
+    # XLA stops before the route's last step, and assumes that a gathered operand lines up with the groups.
+    fault = wrong_numbers.UNALIGNED_OPERAND if len(route) > 2 and route[-2] is not route[-1] else None
+    return DotSteps(by_side(side, (ungroup(leader),), route), c.want, out.groups, inner, fault=fault)
 
 
 def group_by_copies(c: Contraction) -> DotSteps | None:
@@ -72,7 +75,6 @@ def _give_to_every_group(c: Contraction, side: int, out: Grouped) -> tuple[Route
         if not (tiling.is_partial and same_groups(group(moved, grouped.dims).groups, out.groups)):
             tiling = moved
         route += (tiling, tiling.replicate(grouped.dims))
-    # XLA stops here and assumes that a gathered operand lines up with the groups. We make sure.
     return (*route, ungroup(shared)), shared
 
 

@@ -34,6 +34,7 @@ from spmdsim.compiler.partition.dot.contraction import (
     Roles,
 )
 from spmdsim.compiler.partition.dot.free import group_by_copies, group_by_free_dimensions
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.reasons import name_of
 from spmdsim.compiler.partition.rules import on_whole_arrays
 from spmdsim.compiler.partition.sharded import Sharded
@@ -117,6 +118,8 @@ def _solve(ctx: Context, op: Op, c: Contraction, args: list[Sharded], multiply: 
         return Sharded(value, shape, c.want)
     if (ring := windowed_einsum.ring_for(ctx, op, c)) and not windowed_einsum.shares_an_operand(ctx, args):
         return Sharded(windowed_einsum.multiply_in_turns(ctx, c, ring, args, multiply), shape, c.want)
+    if steps.fault:
+        wrong_numbers.warn(ctx, steps.fault)
     with ctx.strategy(name):
         args = [_prepared(ctx, steps, side, arg) for side, arg in enumerate(args)]
         return ctx.reshard(_product(ctx, op, c, steps, args, multiply), c.want)
@@ -142,7 +145,7 @@ def _product(ctx: Context, op: Op, c: Contraction, steps: DotSteps, args: list[S
     members = ctx.within(steps.groups)
     args = [arg.seen_as(type.shape, tiling) for arg, type, tiling in zip(args, inner.types, inner.tilings)]
     if sums and sums.scattered and _cuts(ctx, op, inner, sums.dims):
-        # XLA would slice what is already a slice, and put the pieces together in the wrong order.
+        wrong_numbers.warn(ctx, wrong_numbers.SHUFFLED_SUM)  # XLA slices what is already a slice.
         inner = inner._replace(types=(*inner.types[:OUT], c.types[OUT]))
         return Sharded(_add_up(ctx, _solve(members, op, inner, args, multiply).value, sums), shape, steps.result)
     return _solve(members, op, inner, args, multiply_and_add).seen_as(shape, steps.result)

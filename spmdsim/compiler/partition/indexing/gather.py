@@ -18,6 +18,7 @@ from spmdsim.compiler.partition.indexing import steps
 from spmdsim.compiler.partition.indexing.iotas import counting_components
 from spmdsim.compiler.partition.indexing.ranking import ranked, stand_in
 from spmdsim.compiler.partition.indexing.roles import INDICES, SLICES, TABLE, Grouping, Indexing, roles_of
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.quirks.named_shardings import is_named, reshard_unnamed
 from spmdsim.compiler.partition.rules import on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
@@ -114,6 +115,7 @@ def _cut_like_slices(ctx: Context, p: Indexing, grouping: Grouping, mask: Sharde
     reshard_unnamed(scratch, stand_in(ctx, mask), target)
     if not any(_crosses(op, members.groups) for op in scratch.draft.ops):
         return reshard_unnamed(ctx, mask, target).value
+    wrong_numbers.warn(ctx, wrong_numbers.MIXED_MASKS)
     target = p.carry(slices.inner, SLICES, INDICES, p.roles.indexed)
     return members.reshard(steps.inside(grouping, INDICES, mask), target).value
 

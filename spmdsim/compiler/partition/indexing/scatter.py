@@ -26,6 +26,7 @@ from spmdsim.compiler.partition.indexing.iotas import counting_components
 from spmdsim.compiler.partition.indexing.ranking import ranked, stand_in
 from spmdsim.compiler.partition.indexing.roles import INDICES, SLICES, TABLE, Grouping, Indexing, roles_of
 from spmdsim.compiler.partition.quirks import scatter as quirks
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.quirks.named_shardings import is_named
 from spmdsim.compiler.partition.rules import on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
@@ -124,6 +125,8 @@ def _carry_out(
         )
     split = [dim for dim in grouping.sides[INDICES].dims if dim < indices.rank]
     if not indices.tiling.keep(split).divides(indices.shape):
+        if indices.tiling.copies > 1:
+            wrong_numbers.warn(ctx, wrong_numbers.PADDING_SCATTERED)
         indices = steps.widened(ctx, indices)
         indices = ctx.mask(indices, _out_of_bounds(indices), split)
     if grouping.split_indices:

@@ -13,6 +13,7 @@ XLA: HandleDynamicSlice, HandleDynamicUpdateSlice and AnalyzeDynamicUpdateSlice.
 from __future__ import annotations
 
 from spmdsim.compiler.partition.context import Context
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import Op, Value
@@ -53,6 +54,10 @@ def _update_within_one_shard(
     cut = [dim for dim in sliced if want.counts[dim] > 1]
     if not cut or not all(_fits_one_shard(op, dim, want) for dim in cut):
         return None
+    if any(_constant_start(op, dim) != _constant_start(op, dim, clamped=True) for dim in cut):
+        wrong_numbers.warn(ctx, wrong_numbers.UNCLAMPED_START)
+    if not all(_fits_one_shard(op, dim, want, clamped=True) for dim in cut):
+        return None
     x, update = ctx.reshard(args[0], want), ctx.reshard(args[1], want.replicate(sliced))
     starts: list[Value | int] = [0] * x.rank
     for dim in sliced:
@@ -85,18 +90,22 @@ def _starts(ctx: Context, starts: list[Sharded], part: Shape, whole: Shape) -> l
     ]
 
 
-def _fits_one_shard(op: Op, dim: int, tiling: Tiling) -> bool:
-    """Whether the update is one element long along `dim`, or starts at a constant and crosses no shard's end."""
-    length, index = op.operands[1].shape[dim], op.operands[2 + dim].op
-    if length == 1:
-        return True
+def _fits_one_shard(op: Op, dim: int, tiling: Tiling, clamped: bool = False) -> bool:
+    """Whether the update is one element long along `dim`, or starts at a constant and crosses no shard's end.
+
+    XLA looks only at the start as it is written. The one that counts, which is `clamped`, must fit too.
+    """
+    length, start = op.operands[1].shape[dim], _constant_start(op, dim, clamped)
+    size = tiling.shard_shape(op.result.shape)[dim]
+    return length == 1 or (start is not None and trunc_div(start, size) == trunc_div(start + length - 1, size))
+
+
+def _constant_start(op: Op, dim: int, clamped: bool = False) -> int | None:
+    index = op.operands[2 + dim].op
     if index is None or index.name != "constant":
-        return False
-    extent, size = op.result.shape[dim], tiling.shard_shape(op.result.shape)[dim]
-    written = int(index.attrs.value.splat)
-    clamped = min(max(written, 0), extent - length)
-    # XLA looks only at the start as it is written. The one that counts must fit too.
-    return all(trunc_div(start, size) == trunc_div(start + length - 1, size) for start in (written, clamped))
+        return None
+    start = int(index.attrs.value.splat)
+    return min(max(start, 0), op.result.shape[dim] - op.operands[1].shape[dim]) if clamped else start
 
 
 def _clamped(ctx: Context, index: Value, last: int) -> Value:

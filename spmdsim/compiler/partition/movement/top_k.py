@@ -11,6 +11,7 @@ from __future__ import annotations
 import numpy as np
 
 from spmdsim.compiler.partition.context import Context
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import Op
@@ -31,6 +32,8 @@ def top_k(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Results:
     best = [values, positions]
     if tiling.counts[1] > 1:
         needs_positions = bool(ctx.job.users[op.results[1]])
+        if None in ctx.job.users[op.results[1]]:
+            wrong_numbers.warn(ctx, wrong_numbers.POSITIONS_LOST)
         parts = (
             [values, ctx.add(positions, ctx.convert(ctx.offset(tiling, 1, length), "i32"))]
             if needs_positions

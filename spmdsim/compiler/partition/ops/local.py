@@ -7,13 +7,21 @@ result f32[8@x,16], a is first resharded to f32[16,8@x].
 from __future__ import annotations
 
 from spmdsim.compiler.partition.context import Context, shard_type
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
-from spmdsim.ir import Literal, Op
+from spmdsim.ir import Literal, Op, Value
 from spmdsim.ir.ops import ALL_ELEMENTWISE
 from spmdsim.sharding.tiling import Tiling
 
 CONSTRAINTS = ("sdy.reshard", "sdy.sharding_constraint", "sdy.propagation_barrier", "mhlo.copy")
+
+
+def unconstrained(value: Value) -> Value:
+    """On explicit axes, and in a partly manual region, JAX puts a constraint even on scalars."""
+    while value.op and value.op.name in CONSTRAINTS:
+        value = value.op.operands[0]
+    return value
 
 
 @partition_rule(*ALL_ELEMENTWISE, repeatable=True)
@@ -57,6 +65,8 @@ def iota(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Sharded:
     dim, whole = op.attrs.iota_dimension, op.result.type
     if want.counts[dim] == 1:
         return ctx.per_device(op, args, want)
+    if whole.shape[dim] > 1 << 31 and whole.numpy.itemsize == 8:
+        wrong_numbers.warn(ctx, wrong_numbers.OFFSETS_WRAP)
     shape = want.shard_shape(whole.shape)
     indices = ctx.add(ctx.iota(shape, dim), ctx.offset(want, dim, shape[dim]))
     return Sharded(ctx.convert(indices, whole.dtype), whole.shape, want)

@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from spmdsim.compiler.partition.context import Context
-from spmdsim.compiler.partition.ops.local import CONSTRAINTS
+from spmdsim.compiler.partition.ops.local import CONSTRAINTS, unconstrained
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.quirks.named_shardings import reshard_like
 from spmdsim.compiler.partition.reshard.gather import gather_dims
 from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition_rule
@@ -32,6 +33,7 @@ def reduce(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Results:
     inits = [ctx.replicate(init) for init in args[count:]]
     fills = [init.value for init in inits]
     if tiling.count(dims) > 1 and (identity := _missing_identity(op)) is not None:
+        wrong_numbers.warn(ctx, wrong_numbers.INITIAL_VALUE_REPEATED)
         fills = [ctx.scalar(identity, inits[0].dtype)]
         is_first = ctx.compare(ctx.coordinate(tiling.devices.rows(*dims), 1), "EQ", 0)
         inits = [Sharded(ctx.select(is_first, inits[0].value, fills[0]), (), inits[0].tiling)]
@@ -50,7 +52,7 @@ def _missing_identity(op: Op) -> int | None:
     """
     steps = [step for step in op.regions[0].ops if step.name not in CONSTRAINTS]
     identity = _IDENTITIES.get(steps[0].name) if len(steps) == len(op.results) == 1 else None
-    return None if splat_of(op.operands[-1]) == identity else identity
+    return None if splat_of(unconstrained(op.operands[-1])) == identity else identity
 
 
 def _combined(ctx: Context, op: Op, partials: list[Value], x: Sharded, inits: list[Value]) -> Sequence[Value]:

@@ -7,6 +7,7 @@ scatter            reshards that a scatter makes though it has no need of them
 halos              when two windows share one halo exchange
 renumbering        devices are numbered anew for each op of a partly manual region
 unreduced          where following XLA would give a wrong sum
+wrong_numbers      what the user is told where XLA's result is wrong
 
 The first two touch every op and every reshard, so they work through `context.Hooks`. The others are functions, each
 called from the one place that it concerns.

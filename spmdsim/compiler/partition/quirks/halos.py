@@ -18,10 +18,10 @@ from spmdsim.ir.ops import ALL_ELEMENTWISE, splat_of
 
 def purpose_of_halos(behaviours: Behaviours, fill: Any, for_pad: bool) -> object:
     """What two windows must agree on, besides their geometry, to share an exchange."""
-    return (_meaning(fill), for_pad) if behaviours.halos_cached_by_fill else None
+    return (meaning_of(fill), for_pad) if behaviours.halos_cached_by_fill else None
 
 
-def _meaning(fill: Any) -> Any:
+def meaning_of(fill: Any) -> Any:
     """The number that `fill` is, or else how it is computed: each `jnp.pad` converts a zero of its own."""
     if not isinstance(fill, Value) or fill.op is None:
         return fill

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmdsim.compiler.partition.context import Context
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.reasons import COMBINE
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.ir import NO_ATTRS, Op, Value
@@ -36,10 +37,6 @@ Leaders = NDArray[np.int64]
 """Sorts the devices into groups, by giving for each the lowest id in its group."""
 
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
-_XLA_IS_WRONG = (
-    "XLA leaves out an all-reduce that this unreduced result needs, and computes wrong numbers. The plan keeps it. "
-    "Reshard the operands so that only the unreduced axes cut what is summed."
-)
 
 
 def respecting_parts(ctx: Context, op: Op, args: list[Sharded], apply: Apply) -> list[Sharded]:
@@ -59,6 +56,7 @@ def _keeping_parts_apart(ctx: Context, op: Op, args: list[Sharded], apply: Apply
     found = _unreduced_axes(op)
     if found is None or not _crosses(ctx.aside(), args, apply, *found):
         return apply(ctx, args)
+    wrong_numbers.warn(ctx, wrong_numbers.PARTS_MIXED)
     mesh, names = found
     manual = tuple(sorted({*ctx.manual, *names}))
     part = Context(ctx.job, ctx.draft, manual_groups(mesh, manual), ctx.hooks, manual)
@@ -101,11 +99,13 @@ def _left_in_parts(ctx: Context, op: Op, sharding: Sharding, written: list[Op], 
     if math.prod(each.attrs.replica_groups.size for each in spared) != np.count_nonzero(sharers == 0):
         spared, sharers = [], np.arange(size)  # They overlap.
     if len(spared) < len(sums):
-        ctx.caveat(_XLA_IS_WRONG)
+        wrong_numbers.warn(ctx, wrong_numbers.SUM_LEFT_OUT)
     for each in spared:
         each.name, each.attrs, each.regions, each.why = "reshape", NO_ATTRS, (), None
     if sharding.reduction != "sum" or np.array_equal(sharers, holders):
         return totals
+    if not sums and op.name == "dot_general":
+        wrong_numbers.warn(ctx, wrong_numbers.COPIES_AS_PARTS)
     keeps = ctx.compare(ctx.lookup(sharers - holders, ctx.partition_id()), "EQ", 0)
     return [Sharded(ctx.select(keeps, total.value, 0), total.shape, total.tiling) for total in totals]
 

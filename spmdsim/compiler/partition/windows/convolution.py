@@ -20,6 +20,7 @@ from typing import NamedTuple, TypeVar
 from spmdsim.compiler.partition import halo
 from spmdsim.compiler.partition.context import Context
 from spmdsim.compiler.partition.halo import Bounds, Offset, Reach
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.partition.windows.geometry import POINTWISE, Window
 from spmdsim.compiler.partition.windows.operand import padded_on_left, windowed
@@ -123,7 +124,8 @@ def _add_up(ctx: Context, partial: Value, tiling: Tiling, dims: Shape) -> Value:
     """The sum over the shards of `dims`, which are all that `tiling` cuts."""
     if ctx.behaviours.convolution_sums_by_dimension:
         return ctx.combine(partial, tiling, dims)
-    if tiling.copies > 1:  # That counts a shard once for each copy. XLA lets it, and its result is too large.
+    if tiling.copies > 1:  # An all-reduce over all devices counts a shard once for each copy.
+        wrong_numbers.warn(ctx, wrong_numbers.COPIES_COUNTED)
         partial = ctx.select(ctx.compare(ctx.ordinal(tiling, tiling.rank), "EQ", 0), partial, 0)
     return ctx.all_reduce(partial)
 
@@ -161,7 +163,8 @@ def _halos_for_result_shards(ctx: Context, conv: _Convolution) -> Value | None:
     if not want.is_tiled or want.counts[conv.result_dims[1]] > 1 or conv.cuts_groups(conv.lhs.tiling, conv.rhs.tiling):
         return None
     tiling = _carried(want, conv.result_dims, conv.lhs_dims)
-    if conv.cuts_groups(tiling, ctx.replicated(tiling.rank)):  # XLA goes ahead, and mixes up the batch groups.
+    if conv.cuts_groups(tiling, ctx.replicated(tiling.rank)):
+        wrong_numbers.warn(ctx, wrong_numbers.MIXED_BATCH_GROUPS)
         return None
     lhs, rhs = ctx.reshard(conv.lhs, tiling), ctx.replicate(conv.rhs)
     windows = _placed((POINTWISE, POINTWISE, *conv.windows), conv.lhs_dims)

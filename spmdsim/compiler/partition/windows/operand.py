@@ -20,7 +20,8 @@ from spmdsim.compiler.partition import halo
 from spmdsim.compiler.partition.context import Context
 from spmdsim.compiler.partition.halo import Among, Bounds, Reach
 from spmdsim.compiler.partition.halo.routes import Message, NeighbourRoute, Route, Shift
-from spmdsim.compiler.partition.quirks.halos import purpose_of_halos
+from spmdsim.compiler.partition.quirks import wrong_numbers
+from spmdsim.compiler.partition.quirks.halos import meaning_of, purpose_of_halos
 from spmdsim.compiler.partition.quirks.named_shardings import reshard_unnamed
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.partition.windows.geometry import POINTWISE, CutWindow, Trimmed, Window, cut_window, trim
@@ -59,7 +60,7 @@ def windowed(
     halos = _halos_for(windows, x.shape, target)
     if halos is None:
         return None
-    value = _covered(ctx, x, halos, purpose_of_halos(ctx.behaviours, fill, for_pad))
+    value = _covered(ctx, x, halos, fill, for_pad)
     if fill is not None:
         value = halo.mask_outside(ctx, value, target, halos.bounds, fill)
     skips = (halo.evaluate(ctx, halos.cuts[dim].skip, target, dim) if dim in halos.cuts else 0 for dim in range(x.rank))
@@ -140,18 +141,24 @@ def _exchange_along(dim: int, window: Window, extent: int, reach: Reach) -> _Dim
     return None if route is None else _DimExchange(dim, trimmed, reach, route)
 
 
-def _covered(ctx: Context, x: Sharded, halos: _Halos, purpose: object) -> Value:
+def _covered(ctx: Context, x: Sharded, halos: _Halos, fill: Any, for_pad: bool) -> Value:
     """The elements that this device's windows cover. An exchange is made once for each operand, window and purpose."""
     if x.tiling.is_replicated or (x.tiling is halos.whole and x.tiling is not halos.target):
         return _cut_out(ctx, x, halos)
     x = reshard_unnamed(ctx, x, halos.target)
     if halos.exchanges is None:
+        if not all(cut.skip.is_constant for cut in halos.cuts.values()):
+            wrong_numbers.warn(ctx, wrong_numbers.MISPLACED_HOLES)
         with ctx.strategy("gather instead of halos"):
             return _cut_out(ctx, reshard_unnamed(ctx, x, halos.whole), halos)
-    key = (x.key, x.shape, halos.windows, halos.target, purpose)
+    key = (x.key, x.shape, halos.windows, halos.target, purpose_of_halos(ctx.behaviours, fill, for_pad))
     if key not in ctx.memo:
-        ctx.memo[key] = _exchange(ctx, x, halos.exchanges, halos.among)
-    return ctx.memo[key]
+        ctx.memo[key] = _exchange(ctx, x, halos.exchanges, halos.among), meaning_of(fill)
+    value, first_fill = ctx.memo[key]
+    is_padded = any(bounds.low is not None or bounds.high is not None for bounds in halos.bounds)
+    if is_padded and fill is not None and first_fill != meaning_of(fill):
+        wrong_numbers.warn(ctx, wrong_numbers.SHARED_PADDING)
+    return value
 
 
 def _cut_out(ctx: Context, x: Sharded, halos: _Halos) -> Value:

@@ -14,7 +14,8 @@ import math
 from spmdsim.compiler.partition import halo
 from spmdsim.compiler.partition.context import Context
 from spmdsim.compiler.partition.halo import Bounds, Offset, Reach
-from spmdsim.compiler.partition.ops.local import CONSTRAINTS
+from spmdsim.compiler.partition.ops.local import unconstrained
+from spmdsim.compiler.partition.quirks import wrong_numbers
 from spmdsim.compiler.partition.rules import Results, on_whole_arrays, partition_rule
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.partition.windows.geometry import Window
@@ -65,6 +66,8 @@ def select_and_scatter(ctx: Context, op: Op, args: list[Sharded], want: Tiling) 
     gradients, inputs = _fetch(ctx, source, touching, init, compact_dims), _fetch(ctx, x, under, loser, compact_dims)
     if gradients is None or inputs is None:
         return on_whole_arrays(ctx, op, args, want)
+    if len(compact_dims) < len(touching):
+        wrong_numbers.warn(ctx, wrong_numbers.SHIFTED_POOL_GRADIENT)
     padding = tuple((0, 0) if dim in under else pair for dim, pair in enumerate(op.attrs.padding))
     value = ctx.emit(op.name, (inputs, gradients, init), inputs.type, op.attrs.replace(padding=padding), op.regions)
     for dim, reach in under.items():
@@ -114,17 +117,10 @@ def _never_selected(select: Block) -> float | None:
 
 def _init_is_harmless(op: Op) -> bool:
     """Whether windows that do not exist may scatter the initial value. They may if it is 0, as JAX's always is."""
-    scatter = _unconstrained(op.regions[1].returns[0]).op
+    scatter = unconstrained(op.regions[1].returns[0]).op
     if scatter is not None and scatter.name in ("maximum", "minimum"):
         return True
-    return scatter is not None and scatter.name == "add" and splat_of(_unconstrained(op.operands[2])) == 0
-
-
-def _unconstrained(value: Value) -> Value:
-    """On explicit axes, and in a partly manual region, JAX puts a constraint even on scalars."""
-    while value.op and value.op.name in CONSTRAINTS:
-        value = value.op.operands[0]
-    return value
+    return scatter is not None and scatter.name == "add" and splat_of(unconstrained(op.operands[2])) == 0
 
 
 def _windows(op: Op) -> Windows:
