@@ -1,7 +1,5 @@
 """Opens what release 0.1.0 pickled. A reason was a tuple then, and a collective had its count in two fields."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from spmdsim.records.reason import Reason

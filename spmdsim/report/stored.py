@@ -70,6 +70,7 @@ def prediction_to_json(prediction: Prediction, usage: Usage | None = None) -> di
 
 def decisions_to_json(decisions: Decisions) -> dict[str, Any]:
     mesh, outline = decisions.mesh, decisions.outline
+    ids = list(mesh.device_ids) if mesh and mesh.device_ids else None
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -77,19 +78,13 @@ def decisions_to_json(decisions: Decisions) -> dict[str, Any]:
         "stage": decisions.stage,
         "jax": decisions.jax,
         "platform": decisions.platform or None,
-        "mesh": mesh and _mesh_to_json(mesh),
+        "mesh": mesh and msgspec.to_builtins(_Mesh([*mesh.shape], [*mesh.shape.values()], ids)),
         "bytes_sent": decisions.collectives.total_bytes,
         "collectives": [collective_to_json(c) for c in decisions.collectives],
         "caveats": list(decisions.notes),
         "program": outline and outline_to_json(outline),
         "usage": msgspec.to_builtins(decisions.usage) if decisions.usage.peak else None,
     }
-
-
-def _mesh_to_json(mesh: Mesh) -> dict[str, Any]:
-    """In lists, because the order of the axes matters and tools sort keys."""
-    ids = mesh.device_ids and list(mesh.device_ids)
-    return {"axes": list(mesh.shape), "sizes": list(mesh.shape.values()), "device_ids": ids}
 
 
 def collective_to_json(c: Collective) -> dict[str, Any]:
@@ -164,6 +159,8 @@ def record_in(text: str, name: str) -> Decisions | str:
 
 
 class _Mesh(msgspec.Struct):
+    """In lists, because the order of the axes matters and tools sort keys."""
+
     axes: list[str]
     sizes: list[_Count]
     device_ids: list[_Count] | None = None
