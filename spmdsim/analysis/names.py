@@ -76,7 +76,7 @@ def place(sources: Sequence[Source]) -> str:
 
 def any_layer(source: Source) -> str:
     """`model.py:12 (layer*/mlp)`."""
-    return str(Source(source.stack)) + (f" ({fold_numbers(source.scope)})" if source.scope else "")
+    return str(Source(source.stack)) + (f" ({one_line(fold_numbers(source.scope))})" if source.scope else "")
 
 
 def helpers(prediction: Prediction, skip: str | Iterable[object] = ()) -> frozenset[str]:

@@ -138,6 +138,8 @@ def _from_script(
     script: Script, devices: int | None, platform: str | None, target: str | None
 ) -> tuple[Any, tuple[Any, ...]]:
     made = script.call(devices)  # before jax is imported, since the script may set its variables
+    import jax
+
     from spmdsim.frontend.load import load, with_arguments
     from spmdsim.plan import Plan, implied_platform
 
@@ -147,7 +149,7 @@ def _from_script(
             return load(function, args, None, platform, implied_platform(target)), args
     if isinstance(made, Plan):
         return made._prediction.program, ()
-    if made is None or callable(made):
+    if made is None or (callable(made) and not isinstance(made, jax.stages.Traced)):
         raise InputError(
             f"{script.path}:{script.name} must return a Lowered, as `jax.jit(f).lower(*args)` is, or (f, args)."
         )

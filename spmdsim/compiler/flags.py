@@ -127,7 +127,8 @@ def flags_of_jax(config: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The compiler options that JAX adds from its own settings, where those are not the defaults."""
     import jax
 
-    values = {name: (config or jax.config.values).get(f"jax_{name}", default) for name, default in _EFFORTS.items()}
+    config = config or jax.config.values
+    values = {name: config.get(f"jax_{name}", default) for name, default in _EFFORTS.items()}
     return checked_flags({name: value for name, value in values.items() if value != _EFFORTS[name]})
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spmdsim._util.notebook import Displayable
+from spmdsim._util.terminal import printable
 from spmdsim.analysis.diff import Decisions, Resized, changes
 from spmdsim.analysis.usage import TOLERANCE, checked_tolerance
 from spmdsim.cost.targets import Target
@@ -121,7 +122,7 @@ class Diff(Displayable):
                 parts.append(f"Note: the {what} was not compared, since the sides do not have it on the same basis.")
         for name, variant in zip(self._names, self._variants):
             parts += [f"Note, of {name}: {gap}" for gap in gaps_in(variant.notes)]
-        return "\n\n".join(parts)
+        return printable("\n\n".join(parts))
 
 
 _SUMMARY = ("of", "stage", "jax", "platform", "mesh", "bytes_sent", "program")

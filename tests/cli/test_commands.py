@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from plan_kit import X, put
 
+import spmdsim
 from spmdsim.cli.main import COMMANDS, main
 
 SCRIPT = """
@@ -57,6 +59,9 @@ def test_the_demo_needs_no_set_up():
 def test_help_does_not_import_jax_and_prediction_does_not_import_matplotlib():
     program = """
 import sys, contextlib
+from plan_kit import X, put
+
+import spmdsim
 from spmdsim.cli.main import COMMANDS, main
 for argv in (["--help"], *([name, "--help"] for name in COMMANDS)):
     with contextlib.suppress(SystemExit):
@@ -140,3 +145,8 @@ def test_a_full_disk_is_not_a_failed_check(monkeypatch, capsys):
         patch.setattr(sys, "stdout", full)
         assert main(["explain", "A[I@x] -> A[I]", "--mesh", "x=2"]) == 2
     assert "incomplete" in capsys.readouterr().err
+
+
+def test_a_partitioned_stage_with_results_is_listed(tmp_path, capsys):
+    spmdsim.predict(lambda x: x.T @ x, put(X, "y")).save(tmp_path)
+    assert main(["predict", str(tmp_path / "2-partitioned.mlir")]) == 0 and "all_reduce" in capsys.readouterr().out

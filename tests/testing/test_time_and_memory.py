@@ -123,3 +123,8 @@ def test_a_snapshot_counts_the_known_loops_around_one_of_unknown_length(tmp_path
     testing.assert_snapshot(plan(2), path=tmp_path / "a.spmd")
     with pytest.raises(AssertionError, match=r"50 x \? times \(was 2 x \? times\)"):
         testing.assert_snapshot(plan(50), path=tmp_path / "a.spmd")
+
+
+def test_a_scope_is_shown_as_text():
+    plan = spmdsim.predict(jax.named_call(lambda x: jnp.tanh(x).T @ x, name="\x1b[31m"), arg((8, 8), "x"))
+    assert "\x1b" not in f"{plan.cost('h100')} {spmdsim.diff({chr(27): plan, 'b': plan}, target='h100')}"

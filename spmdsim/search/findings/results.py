@@ -28,6 +28,8 @@ _FURTHEST = 64
 def replicated_outputs(ctx: CheckContext) -> Iterator[Occurrence]:
     """All such results are one occurrence, since one `out_shardings` mends them. It is told by the largest."""
     main, names = ctx.prediction.annotated.module.main, result_names(ctx.prediction)
+    if ctx.prediction.annotated.module.per_device:  # Nothing was propagated to its results.
+        return
     left = {
         index: Value(value.type, None, main.result_shardings[index] if main.result_shardings else None)
         for index, value in enumerate(main.body.returns)
