@@ -70,13 +70,10 @@ def run(options: argparse.Namespace) -> int:
         print(stored.dumps(found.to_json()), end="")
     else:
         print(f"{found.side_by_side()}\n\n{found}" if options.ops and len(variants) == 2 else found)
-    if (
-        is_unseen := bool(options.python)
-        and found.memory_change is None
-        and not any(is_compiled(s.subject) for s in sides)
-    ):
+    if options.python and found.memory_change is None and not any(is_compiled(side.subject) for side in sides):
         print("XLA did not get as far as its buffers, so the peaks could not be compared.", file=sys.stderr)
-    return int(bool(found) or is_unseen)
+        return 1
+    return int(bool(found))
 
 
 def _sides(options: argparse.Namespace) -> list[tuple[str, _Side]]:

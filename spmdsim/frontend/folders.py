@@ -18,7 +18,7 @@ from spmdsim.errors import InputError
 from spmdsim.frontend import stages
 
 _DUMPS = ("jax_ir*.mlir", "*module_*.before_optimizations.txt", "*module_*.before_optimizations.hlo.pb")
-_SEVERAL_DEVICES = re.compile(rb"num_(?:partitions|replicas) ?= ?(?!1\b)\d|devices=\[|mesh(?: @\S+ = )?<\[")
+_SEVERAL_DEVICES = re.compile(rb'(?:num_(?:partitions|replicas) ?= ?|<\[[^\]\n]*"=)(?!1\b)\d|devices=\[')
 _FUNCTION = re.compile(r"jit_(\w+?)(?:_compile)?\.")
 _PRIMITIVES = (
     "convert_element_type",

@@ -88,8 +88,8 @@ def assert_memory_at_most(program: Any, /, *args: Any, budget: float | str, targ
         peak = peak or peak_of(
             judged.plan.memory if judged.decisions.platform == "cpu" else judged.plan.optimized().memory
         )
-    elif CPU_FOR_TPU in judged.decisions.notes or (chip and chip.platform == "tpu" and judged.observation.seconds):
-        raise InputError("XLA for TPU cannot be run here, and a CPU's peak is not a TPU's. Give of='prediction'.")
+    elif CPU_FOR_TPU in judged.decisions.notes or (chip and chip.platform != judged.decisions.platform):
+        raise InputError("XLA's peak here is for another kind of chip than the target. Give of='prediction'.")
     elif peak is None or judged.observation.peak_memory is None:
         raise AssertionError(
             "Inconclusive. XLA was not seen to assign its buffers. Give the function, a Compiled or a dump folder."

@@ -31,7 +31,7 @@ _OPTIONS = {"kwargs", "of", *_OF_BOTH, "mesh", "python", "module", "devices", "t
 class Judged:
     """`options` are `of` and those of `observe`. If XLA fails, so does the test.
 
-    With a `chip` the decisions have its step and peak. For that, and for a check of `memory` alone, XLA goes on to
+    With a `chip` the decisions have its step and peak. For a GPU's, and for a check of `memory` alone, XLA goes on to
     assign its buffers.
     """
 
@@ -65,7 +65,8 @@ class Judged:
         if of == "prediction":
             self.decisions = self._predicted()
         else:
-            self.observation = observed(self._subject, **self._options, memory=memory or chip is not None)
+            memory_too = memory or (chip is not None and chip.platform == "gpu")
+            self.observation = observed(self._subject, **self._options, memory=memory_too)
             if not self.observation:
                 raise AssertionError(f"Inconclusive. {self.observation.failure}")
             self.decisions = self.observation._decisions

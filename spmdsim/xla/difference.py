@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from spmdsim._util.notebook import Displayable
 from spmdsim._util.terminal import printable
 from spmdsim.analysis.diff import Decisions, Resized, changes
@@ -205,7 +207,7 @@ def _decisions_of(subject: Any, mesh: Any, chip: Target | None, platform: str | 
         return subject if subject.mesh or mesh is None else subject.on(subjects.as_mesh(mesh))
     if is_compiled(subject):
         return observe(subject, mesh=mesh)._decisions
-    if callable(subject):
+    if callable(subject) and not isinstance(subject, jax.stages.Traced):
         raise InputError("diff has no arguments to call a function with. Pass `spmdsim.predict(f, *args)`.")
     compiler["platform"] = platform or (chip.platform if chip and not isinstance(subject, Plan) else None)
     if isinstance(subject, subjects.Script):
