@@ -17,6 +17,7 @@ from spmdsim._util.terminal import printable
 from spmdsim.analysis.collectives import collectives
 from spmdsim.compiler.driver import optimized, options_for, predict_program
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.errors import InputError
 from spmdsim.frontend import named
 from spmdsim.frontend.load import load
 from spmdsim.ir import write
@@ -61,6 +62,13 @@ def implied_platform(target: Any = None) -> str | None:
     from spmdsim.cost import targets
 
     return targets.load(target).platform
+
+
+def as_plan(given: object) -> Plan:
+    plan = getattr(given, "plan", given)  # as an explanation has
+    if not isinstance(plan, Plan):
+        raise InputError(f"Expected a plan, not a {type(given).__name__}. Make one with spmdsim.predict(f, *args).")
+    return plan
 
 
 class Plan(Displayable, Uncopied):
@@ -257,16 +265,16 @@ class Plan(Displayable, Uncopied):
         with gc_paused():
             return memory(self._prediction)
 
-    def save(self, path: str | os.PathLike[str], *, target: Any = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, target: Any = None, before: Plan | None = None) -> None:
         """Writes a `.json` record, an `.html` report, or a folder with every stage as a numbered module.
 
-        `target` is the hardware on which the report prices the collectives. A file that spmdsim did not write, or
-        cannot read, is never replaced.
+        `target` is the hardware to estimate for. A report also shows what has changed since the plan `before`. A file
+        that spmdsim did not write, or cannot read, is never replaced.
         """
         from spmdsim.report.saving import save_plan
 
         with gc_paused():
-            save_plan(self._prediction, path, target)
+            save_plan(self._prediction, path, target, before=before and as_plan(before)._prediction)
 
     def __repr__(self) -> str:
         from spmdsim.report.text import table

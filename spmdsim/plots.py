@@ -18,6 +18,7 @@ from matplotlib.axes import Axes
 from spmdsim.cost.estimate import Cost
 from spmdsim.errors import Error, InputError
 from spmdsim.plan import Plan
+from spmdsim.plan import as_plan as _as_plan
 from spmdsim.records.collective import Collective
 from spmdsim.records.trace import Trace
 from spmdsim.report import display, gallery, page
@@ -134,7 +135,7 @@ def _with_buffers(
     """The collective, and what each device brings to it and takes from it, if that is known."""
     if isinstance(plan, Collective):
         return plan, {}, {}
-    plan = _plan(plan)
+    plan = _as_plan(plan)
     c = _chosen(plan, which)
     trace = None
     if _exchange.has_room(c) and args is not None:
@@ -174,33 +175,33 @@ def dataflow(plan: Plan, *, boxes: int = 32, ax: Axes | None = None) -> Axes:
     """
     if not isinstance(boxes, int) or boxes < 3:
         raise InputError(f"A graph cannot be drawn in {boxes!r} boxes. Give a whole number, 3 or more.")
-    plan = _plan(plan)
+    plan = _as_plan(plan)
     return paint(_axes(ax), _dataflow.diagram(plan._prediction, plan.collectives, boxes))
 
 
 def traffic(plan: Plan, *, ax: Axes | None = None) -> Axes:
     """The bytes that each device sends to each other one, loops included."""
-    plan = _plan(plan)
+    plan = _as_plan(plan)
     return _traffic.draw(_axes(ax), plan.collectives, _devices(plan))
 
 
 def timeline(plan: Plan | Trace, *, args: Sequence[Any] = (), ax: Axes | None = None) -> Axes:
     """When each device computed, waited and exchanged: in a trace, or in a run on `args` or on seeded inputs."""
-    trace = plan if isinstance(plan, Trace) else _plan(plan).trace(*args)
+    trace = plan if isinstance(plan, Trace) else _as_plan(plan).trace(*args)
     return _timeline.draw(_axes(ax), trace)
 
 
 def memory(plan: Plan, *, target: Any = None, ax: Axes | None = None) -> Axes:
     """One device's estimated memory over the program, against that of a `target` such as "tpu-v5e" if one is given."""
     if target is None:
-        return _charts.memory(_axes(ax), _plan(plan).memory)
-    cost = _plan(plan).cost(target)
+        return _charts.memory(_axes(ax), _as_plan(plan).memory)
+    cost = _as_plan(plan).cost(target)
     return _charts.memory(_axes(ax), cost.memory, (cost.target.name, cost.target.memory))
 
 
 def schedule(plan: Plan | Cost, *, target: Any = None, ax: Axes | None = None) -> Axes:
     """When a step computes and communicates on a target, and which communication it waits for."""
-    return _schedule.draw(_axes(ax), plan if isinstance(plan, Cost) else _plan(plan).cost(target))
+    return _schedule.draw(_axes(ax), plan if isinstance(plan, Cost) else _as_plan(plan).cost(target))
 
 
 def scaling(
@@ -210,7 +211,7 @@ def scaling(
     series = {}
     for name, listed in (plans if isinstance(plans, Mapping) else {"step": plans}).items():
         series[str(name)] = [
-            (_devices(p), p.cost(target)) for p in map(_plan, listed if isinstance(listed, Iterable) else ())
+            (_devices(p), p.cost(target)) for p in map(_as_plan, listed if isinstance(listed, Iterable) else ())
         ]
     if not series or not all(series.values()):
         raise InputError("Give a list of plans, such as [plan.with_shardings(mesh={'data': n}) for n in (2, 4, 8)].")
@@ -229,16 +230,10 @@ def sweep(ranked: Ranking, *, ax: Axes | None = None) -> Axes:
     return _tradeoff.draw(_axes(ax), points, title, ranked.memory_limit)
 
 
-def report(plan: Plan, *, target: Any = None, height: int = 720) -> object:
+def report(plan: Plan, *, target: Any = None, before: Plan | None = None, height: int = 720) -> object:
     """The report that `plan.save("plan.html")` writes, shown inside a notebook."""
-    return display.Framed(page.render(_plan(plan)._prediction, target=target), int(height))
-
-
-def _plan(given: object) -> Plan:
-    plan = getattr(given, "plan", given)  # as an explanation has
-    if not isinstance(plan, Plan):
-        raise InputError(f"Expected a plan, not a {type(given).__name__}. Make one with spmdsim.predict(f, *args).")
-    return plan
+    earlier = None if before is None else _as_plan(before)._prediction
+    return display.Framed(page.render(_as_plan(plan)._prediction, target=target, before=earlier), int(height))
 
 
 def _devices(plan: Plan) -> int:

@@ -68,7 +68,7 @@ class Conflict(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`value` came to have `sharding`, from `giver` and through `op`. Both are None for the user's own annotation.
+    """`value` came to have `sharding`, from the `givers` and through `op`. The user's own annotation has neither.
 
     A step that crosses the function's return has a giver and no op. Dimensions may still be open at this point.
     """
@@ -76,7 +76,7 @@ class Step(NamedTuple):
     value: Any
     sharding: Sharding
     op: Any
-    giver: Any
+    givers: tuple[Any, ...]
     round: str
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from spmdsim._util import files
 from spmdsim.compiler.prediction import Prediction
@@ -20,9 +21,12 @@ HTML = (".html", ".htm")
 _GENERATOR = 'name="generator" content="spmdsim"'
 
 
-def save_plan(prediction: Prediction, given: str | os.PathLike[str], target: TargetLike | None) -> None:
+def save_plan(prediction: Prediction, given: str | os.PathLike[str], target: TargetLike | None, **beside: Any) -> None:
+    """What is given `beside` it, an earlier plan or a profile, is for a report."""
     path = files.as_path(given)
     suffix = "" if os.fsdecode(given).endswith(("/", os.sep)) else path.suffix.lower()
+    if suffix not in HTML and (given_too := [name for name, value in beside.items() if value is not None]):
+        raise InputError(f"Only a report shows {given_too[0]}= beside the plan. Name an .html file, or leave that out.")
     if suffix == ".json":
         usage = None if target is None else usage_of(cost(prediction, target))
         save({path: stored.dumps(stored.prediction_to_json(prediction, usage))})
@@ -30,7 +34,7 @@ def save_plan(prediction: Prediction, given: str | os.PathLike[str], target: Tar
         from spmdsim.report import page
 
         check_replaceable(path)  # A large report takes seconds to make.
-        save({path: page.render(prediction, target=target)})
+        save({path: page.render(prediction, target=target, **beside)})
     elif os.path.isdir(path) or not (os.path.exists(path) or suffix[1:].isalpha()):
         save(_stages(prediction, path))
     else:

@@ -74,6 +74,36 @@ def wrapped():
 
 
 @functools.cache
+def rewritten():
+    """The GPU's later passes merge two all-reduces, make a reduce-scatter of one, and remove one."""
+    mesh = mesh_of(x=4)
+
+    def f(a, b, c, d):
+        total = a @ b + c @ d
+        scattered = jax.lax.with_sharding_constraint(a @ d, NamedSharding(mesh, P("x")))
+        add = functools.partial(jax.lax.psum, axis_name="x")
+        ones = jax.shard_map(add, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)(jnp.ones(8))
+        return jnp.tanh(total), scattered, ones
+
+    left, right = array(mesh, (64, 4096), None, "x"), array(mesh, (4096, 64), "x")
+    return spmdsim.predict(f, left, right, left, right, platform="gpu")
+
+
+@functools.cache
+def wasteful(pinned=True):
+    """For a GPU, with a constraint that is a mistake."""
+    mesh = mesh_of(x=8)
+
+    def f(w, x):
+        hidden = jnp.tanh(x @ w)
+        if pinned:
+            hidden = jax.lax.with_sharding_constraint(hidden, NamedSharding(mesh, P()))
+        return jax.lax.with_sharding_constraint(hidden @ w, NamedSharding(mesh, P("x")))
+
+    return spmdsim.predict(f, array(mesh, (4096, 4096)), array(mesh, (65536, 4096), "x"), platform="gpu")
+
+
+@functools.cache
 def many():
     """More collectives than the report's table has on a page."""
 

@@ -35,7 +35,7 @@ def data_of(case):
 @pytest.mark.parametrize("case", [cases.stencil, cases.model, cases.awkward, cases.unsharded])
 def test_the_replay_ends_with_the_annotated_programs_shardings(case):
     for stage in data_of(case)["stages"].values():
-        replay = data_of(case)["propagations"][stage["propagation"]]
+        replay = data_of(case)["propagation"]
         now = dict(enumerate(replay["values"]["type"])) | {value: type for value, type, *_ in replay["steps"]}
         replayed = {text.split()[0]: now[i] for i, text in enumerate(replay["values"]["text"]) if text[0] == "%"}
         lines = zip(printed_lines(replay["annotated"]), replay["annotated"]["type"])
@@ -50,13 +50,13 @@ def test_the_replay_ends_with_the_annotated_programs_shardings(case):
 def test_a_value_gives_a_sharding_only_after_it_has_one(case):
     reached = set()
     for step in case()._prediction.annotated.causes.steps():
-        assert step.giver is None or step.giver in reached
+        assert reached.issuperset(step.givers)
         reached.add(step.value)
 
 
 def test_values_inside_a_shard_map_are_not_called_replicated():
     data = data_of(cases.awkward)
-    program = data["propagations"][0]["annotated"]
+    program = data["propagation"]["annotated"]
     (inside,) = {type for line, type in zip(printed_lines(program), program["type"]) if "all_reduce" in line}
     text, hue = data["types"][inside]
     assert text == "f32[2,4] manual (x,y)"
@@ -100,6 +100,9 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert '"opening":"finished"' in page
     assert main(["report", "f.mlir", "--partitioned"]) == 0
     assert '"opening":"partitioned"' in (tmp_path / "plan.html").read_text("utf-8")
+    (tmp_path / "old.mlir").write_text(MODULE.replace('[{"x"}]', "[{}]"))
+    assert main(["report", "f.mlir", "--before", "old.mlir"]) == 0
+    assert '["Sent by each device","0 B","8 B",null]' in (tmp_path / "plan.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from analysis_kit import On
 import spmdsim
 from spmdsim import plots
 from spmdsim.records.units import format_bytes, format_seconds, parse_bytes
+from spmdsim.report.page.data import gather
 
 api = pytest.importorskip("playwright.sync_api", reason="the browser tests need playwright, which is not installed")
 expect = api.expect
@@ -102,7 +103,7 @@ def is_in_plain_view(locator):
 
 
 def test_collectives_stand_beside_their_lines_and_are_followed_from_view_to_view(visit):
-    page = visit(cases.stencil, "stage=partitioned")
+    page = visit(cases.stencil, "stage=partitioned&view=source")
     mark = page.locator("#source .line", has_text="horizontal = ").get_by_role("button")
     expect(mark).to_contain_text("2 × collective_permute over y, 32 B")
     mark.click()
@@ -251,7 +252,7 @@ def test_the_selection_is_in_view_whatever_the_filter_and_however_far_down(visit
     for _ in range(20):
         page.keyboard.press("p")
     assert is_in_plain_view(page.locator("tr.chosen"))
-    page = visit(cases.wrapped, "filter=over+data")
+    page = visit(cases.wrapped, "filter=over+data&view=source")
     page.get_by_role("button", name="over model").first.click()
     page.keyboard.press("2")
     expect(page.locator("tr.chosen")).to_contain_text("model")
@@ -315,8 +316,9 @@ def test_the_view_is_in_the_url(visit):
 
 def test_a_long_program_has_only_the_rows_in_view(visit):
     page = visit(cases.model)
-    page.get_by_role("tab", name="Source").press("ArrowRight")
-    page.keyboard.press("ArrowRight")
+    page.get_by_role("tab", name="Overview").press("ArrowRight")
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
     page.locator("#device").press("End")
     expect(page.locator("#device .row").nth(-2)).to_contain_text("return")
     lines = int(page.locator("#device [aria-selected=true] .number").inner_text())
@@ -325,6 +327,8 @@ def test_a_long_program_has_only_the_rows_in_view(visit):
 
 def test_names_and_source_stay_text(visit):
     page = visit(cases.hostile)
+    expect(page.locator("#overview")).to_contain_text(cases.HOSTILE)
+    page.keyboard.press("1")
     expect(page.locator("#source")).to_contain_text("# </script><b><!--<script>")
     page.keyboard.press("2")
     expect(page.locator("td.where").first).to_contain_text(cases.HOSTILE)
@@ -365,9 +369,160 @@ def test_a_program_with_nothing_to_show_opens_every_view_inside_a_notebook(visit
     notebook.write_text(plots.report(cases.unsharded())._repr_html_(), encoding="utf-8")
     page.goto(notebook.as_uri())
     frame = page.frame_locator("iframe")
-    for name in ("Source", "Collectives", "Programs", "Propagation", "Findings", "Memory", "Schedule"):
+    for name in ("Overview", "Source", "Collectives", "Programs", "Propagation", "Findings", "Memory", "Schedule"):
         frame.get_by_role("tab", name=name).click()
         expect(frame.get_by_role("tabpanel", name=name)).not_to_be_empty()
     frame.get_by_role("tab", name="Pictures").click()
     expect(frame.get_by_role("img")).to_have_count(2)
     expect(frame.locator("#inspector")).to_be_hidden()
+
+
+def test_it_opens_with_the_answer_and_the_dearest_lines_add_up_to_the_step(visit):
+    page, cost = visit(cases.wasteful), cases.wasteful().cost("h100")
+    facts = dict(zip(*(page.locator(f".facts {tag}").all_text_contents() for tag in ("dt", "dd"))))
+    assert facts["step"].startswith(format_seconds(cost.step_seconds))
+    assert format_bytes(cost.peak_memory) in facts["memory"]
+    assert "waiting for collectives" in facts["bound"]
+    assert "% of the step" in facts["change"]
+    assert sum(map(amount, column(page, "Time"))) == pytest.approx(cost.step_seconds, rel=0.01)
+    computing = sum(map(amount, filter(None, column(page, "Computing"))))
+    assert computing == pytest.approx(cost.compute_seconds, rel=0.01)
+    page.get_by_role("button", name="See the finding").click()
+    expect(page.locator("#findings .card.chosen")).to_contain_text("gather-then-slice")
+    page.keyboard.press("1")
+    expect(page.locator("#source .line", has_text="hidden = jnp.tanh")).to_contain_text("computes")
+
+
+def test_a_comparison_shows_what_changed(visit, tmp_path):
+    page, (before, after) = visit(cases.stencil), (cases.wasteful(), cases.wasteful(pinned=False))
+    after.save(tmp_path / "fixed.html", before=before)
+    page.goto((tmp_path / "fixed.html").as_uri())
+    part = page.locator(".part", has_text="What has changed")
+    old, new = (plan.cost("h100").step_seconds for plan in (before, after))
+    cells = part.locator("tbody tr").first.locator("td").all_inner_texts()
+    assert cells == ["Step", format_seconds(old), format_seconds(new), f"−{1 - new / old:.0%}"]
+    expect(part.locator("pre")).to_contain_text("all_gather")
+
+
+def test_a_collective_is_followed_to_what_it_became_and_back(visit):
+    page = visit(cases.rewritten, "stage=partitioned&view=collectives&chosen=2")
+    assert column(page, "Later") == ["", "merged", "reduce_scatter", "removed"]
+    page.keyboard.press("s")
+    expect(page.locator("#chosen")).to_contain_text("reduce_scatter over x")
+    expect(page.locator("#fate")).to_contain_text("The partitioner wrote it as all_reduce over x f32[64,64] #2")
+    for keys, chosen, fate in (("s", "#2,", "make it reduce_scatter"), ("pss", "#1,", "merges it into all_reduce")):
+        page.keyboard.type(keys)
+        expect(page.locator("#chosen")).to_contain_text(chosen)
+        expect(page.locator("#fate")).to_contain_text(fate)
+    page.keyboard.type("nn")
+    expect(page.locator("#fate")).to_contain_text("A later pass removes it")
+    page.keyboard.press("s")
+    expect(page.locator("#chosen")).to_have_text("A later pass has removed the all_reduce over x f32[8].")
+    page.keyboard.press("s")
+    expect(page.locator("#chosen")).to_contain_text("#3,")
+
+
+@pytest.mark.parametrize(
+    "fragment",
+    ["view=overview", "view=schedule", "view=source", "view=collectives", "view=collectives&stage=partitioned"],
+)
+def test_every_warning_sign_leads_to_its_finding(visit, fragment):
+    page = visit(cases.wasteful, fragment)
+    signs = page.locator("main").get_by_text("⚠")
+    assert signs.count() == page.locator("main").get_by_role("button", name="⚠").count() == 1
+    signs.click()
+    expect(page.locator("#findings .card.chosen")).to_contain_text("gather-then-slice")
+
+
+def test_a_link_to_a_line_selects_that_lines_collective_or_none(visit):
+    page = visit(cases.rewritten)
+    for text, chosen in {
+        "scattered = ": "reduce_scatter",
+        "total = ": "all_reduce",
+        "return ": "no collective",
+    }.items():
+        page.keyboard.press("1")
+        number = page.locator("#source .line", has_text=text).locator(".number").inner_text()
+        page.keyboard.press("0")
+        page.locator("#overview").get_by_role("button", name=f"picture_cases.py:{number}").click()
+        expect(page.locator("#source .line.chosen")).to_contain_text(text)
+        expect(page.locator("#chosen")).to_contain_text(chosen)
+        page.keyboard.press("3")
+        expect(page.locator("#device [aria-selected=true]")).to_contain_text(chosen.replace("no collective", "tanh"))
+
+
+def test_the_filter_takes_plurals_says_how_it_read_them_and_narrows_its_menus(visit):
+    page, listed = visit(cases.model, "stage=partitioned&fold=no&view=collectives"), cases.model().collectives
+    lines = page.get_by_label("line", exact=True).locator("option")
+    offered = lines.count()
+    for typed in ("all-gathers over data", "all gathers over data"):
+        page.locator("#filter").fill(typed)
+        assert len(numbers(page)) == len(listed.filter(kind="all_gather", axis="data"))
+        expect(page.locator("#reading")).to_have_text("Read as: of the kind “all_gather”, over the axis “data”.")
+    page.locator("#filter").fill("all-reduces over model, forward")
+    wanted = {c.source.line for c in listed.filter(kind="all_reduce", axis="model", phase="forward")}
+    assert lines.count() == 1 + len(wanted) < offered
+
+
+def test_the_filter_takes_the_keyboard_only_when_asked(visit):
+    for case in (cases.wrapped, cases.unsharded):
+        page = visit(case, "filter=nothing+matches")
+        for key in "2s2s3":
+            page.keyboard.press(key)
+            expect(page.locator("#filter")).not_to_be_focused()
+        expect(page.get_by_role("tab", name="Programs")).to_have_attribute("aria-selected", "true")
+
+
+def test_an_explanation_is_of_its_own_layer_and_a_step_names_both_causes(visit):
+    listed = cases.model().collectives
+    at = next(i for i, c in enumerate(listed) if c.kind == "all_gather" and c.source.scope == "layer7")
+    page = visit(cases.model, f"stage=partitioned&view=collectives&fold=no&chosen={at}")
+    expect(page.locator("#details")).to_contain_text("weights[7]['up']")
+    expect(page.locator("#details")).not_to_contain_text("weights[0]")
+    steps = gather(cases.model()._prediction, None)["propagation"]["steps"]
+    both = next(number for number, (_, _, givers, _) in enumerate(steps, 1) if len(givers) == 2)
+    page = visit(cases.model, f"view=propagation&step={both}")
+    assert page.locator("#story .link").all_inner_texts() == ["x", "weights[0]['up']"]
+    expect(page.locator("#values .from")).not_to_have_count(0)
+
+
+def test_rows_by_scope_or_role_are_named_so_and_open_to_their_lines(visit):
+    page = visit(cases.wrapped, "view=schedule&by=scope")
+    assert sorted(column(page, "What")) == ["mlp", "outside any scope"]
+    whole = amount(page.locator("#schedule tr", has_text="mlp").locator("td").first.inner_text())
+    page.locator("#schedule").get_by_role("button", name="mlp").click()
+    inner = page.locator("#schedule tr.inner")
+    assert sum(map(amount, inner.locator("td:first-child").all_inner_texts())) == pytest.approx(whole, rel=0.01)
+    lines = {(c.kind, c.source.line) for c in cases.wrapped().optimized().collectives}
+    shown = [re.search(r"(all_\w+|reduce_scatter) over.*\.py:(\d+)", text, re.S) for text in inner.all_inner_texts()]
+    assert any(shown)
+    assert {(each[1], int(each[2])) for each in shown if each} <= lines
+
+
+def test_a_picture_is_enlarged_and_closed(visit):
+    page = visit(cases.stencil, "view=source")
+    small = page.locator("#exchange img").bounding_box()["width"]
+    page.locator("#exchange button").click()
+    assert page.get_by_role("dialog").locator("img").bounding_box()["width"] > 1.5 * small
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+def test_reload_keeps_the_theme_and_a_row_that_is_no_collectives(visit):
+    page = visit(cases.stencil, "view=programs")
+    page.locator("#device .row", has_text=" add").first.click()
+    row = page.locator("#device [aria-selected=true]").inner_text()
+    page.get_by_role("button", name="Dark").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 24, 31)")
+    assert page.locator("#device [aria-selected=true]").inner_text() == row
+
+
+def test_both_stages_name_the_same_compiler(visit, tmp_path):
+    page = visit(cases.stencil)
+    for target, compiler in {None: "CPU", "h100": "GPU"}.items():
+        cases.stencil().save(tmp_path / f"{compiler}.html", target=target)
+        page.goto((tmp_path / f"{compiler}.html").as_uri())
+        for _ in range(2):
+            assert set(re.findall(r"XLA for (\w+)", page.locator("#about").inner_text())) == {compiler}
+            page.keyboard.press("s")

@@ -56,12 +56,15 @@ class Causes:
         seeds = {slot: seed for slot, seed in enumerate(self._solution.seeds) if seed is not None}
         for slot in sorted(seeds, key=lambda slot: (givers.get(slot, slot), slot in givers)):  # A constraint is first.
             op = self._op(stamped[slot]) if slot in stamped else None
-            yield Step(self._value(slot), seeds[slot], op, self._value(givers[slot]) if slot in givers else None, GIVEN)
+            yield Step(
+                self._value(slot), seeds[slot], op, (self._value(givers[slot]),) if slot in givers else (), GIVEN
+            )
         for node, change, when in self._solution.log:
-            changed, giver = node.slots[change.tensor], self._value(node.slots[change.gains[0].source])
+            changed = node.slots[change.tensor]
+            sources = tuple(dict.fromkeys(self._value(node.slots[gain.source]) for gain in change.gains))
             for slot in (changed, *(s for s in self._net.tied.get(changed, ()) if s != changed)):
-                yield Step(self._value(slot), change.sharding, self._op(node), giver, self._round(*when))
-                giver = self._value(changed)
+                yield Step(self._value(slot), change.sharding, self._op(node), sources, self._round(*when))
+                sources = (self._value(changed),)
 
     def chain(self, value: Value, axis: str | Axis) -> tuple[Cause, ...]:
         """How `axis` came to `value`: first the last step, and last the annotation. Empty if the value lacks it."""

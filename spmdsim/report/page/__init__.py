@@ -17,7 +17,9 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.report.page.data import gather
 
-_SCRIPTS = [f"{name}.js" for name in ("widgets", "state", "filter", "table", "views", "replay", "step", "frame")]
+_SCRIPTS = [
+    f"{name}.js" for name in ("widgets", "state", "filter", "table", "views", "overview", "replay", "step", "frame")
+]
 
 
 def render(
@@ -26,11 +28,16 @@ def render(
     title: str | None = None,
     target: targets.TargetLike | None = None,
     stage: str = "finished",
+    before: Prediction | None = None,
 ) -> str:
-    """Times are estimated for `target`. The `title` is the function's name unless given. It opens at `stage`."""
+    """Times are estimated for `target`. The `title` is the function's name unless given. It opens at `stage`.
+
+    Its first view also shows what has changed since the plan `before`.
+    """
     style = _asset("page.css")
     script = '"use strict";\n{\n' + "\n".join(map(_asset, _SCRIPTS)) + "}\n"
-    data = json.dumps(gather(prediction, target) | {"opening": stage}, separators=(",", ":"), allow_nan=False)
+    gathered = gather(prediction, target, before) | {"opening": stage}
+    data = json.dumps(gathered, separators=(",", ":"), allow_nan=False)
     return Template(_asset("page.html")).substitute(
         title=html.escape(title or prediction.program.module.name.removeprefix("jit_") or "program"),
         style=style,

@@ -18,17 +18,20 @@ from spmdsim.compiler.driver import on_platform, optimized, split
 from spmdsim.compiler.passes import Compilation
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
-from spmdsim.cost.estimate import Cost, cost
+from spmdsim.cost.estimate import Cost, cost, mesh_axes
+from spmdsim.cost.estimate import priced as priced_as_it_is
 from spmdsim.cost.memory import memory
+from spmdsim.cost.topology import place
 from spmdsim.errors import Error
-from spmdsim.ir import Op, Value
+from spmdsim.ir import Value
 from spmdsim.ir.write import Listing, listing
 from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.finding import Finding
 from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.report import traffic
 from spmdsim.report.flow import annotated_op, manual_axes
-from spmdsim.report.page import step
+from spmdsim.report.page import opening, step
+from spmdsim.report.page.kinship import kinship
 from spmdsim.report.page.places import Places
 from spmdsim.report.page.replay import replay
 from spmdsim.report.page.types import Types
@@ -40,26 +43,42 @@ from spmdsim.sharding.notation import format_axes, format_type
 _MOST_EXCHANGES, _BOXES, _LONGEST_LINE = 24, 40, 600
 
 
-def gather(prediction: Prediction, target: targets.TargetLike | None) -> dict[str, Any]:
-    usual = "h100" if prediction.options.platform == "gpu" else None
-    chip = targets.load(usual if target is None else target)
-    finished = optimized(on_platform(prediction, chip.platform))
-    priced, unpriced = _estimate(finished, chip, required=target is not None)
-    used = priced.memory if priced else memory(finished)
+def gather(
+    prediction: Prediction, target: targets.TargetLike | None, before: Prediction | None = None
+) -> dict[str, Any]:
+    """Both stages are of one compiler: the target's if one is named, and else the plan's own."""
+    chip = targets.load("h100" if target is None and prediction.options.platform == "gpu" else target)
+    platform = prediction.options.platform if target is None else chip.platform
+    prediction = on_platform(prediction, platform)
+    finished, partitioned = optimized(prediction), _partitioned(prediction)
+    priced, unpriced = _estimate(finished, chip, required=target is not None or before is not None)
+    found, used = findings(finished, target=priced), priced.memory if priced else memory(finished)
     page, mesh = _Page(finished, priced), prediction.mesh
-    stages = {"finished": page.stage(finished), "partitioned": page.stage(_partitioned(prediction))}
+    late, early = (collectives(each.partitioned.module, mesh) for each in (finished, partitioned))
+    kin, numbers = kinship(partitioned.partitioned.module, early, late), {c._op: i for i, c in enumerate(late)}
+    flagged = {numbers[c._op]: i for i, finding in enumerate(found) for c in finding.collectives if c._op in numbers}
+    stages = {"finished": page.stage(finished, late), "partitioned": page.stage(partitioned, early)}
+    for i, (entry, earlier) in enumerate(zip(stages["finished"]["collectives"], kin.came_from(len(late)))):
+        entry |= {"kin": earlier, "finding": flagged.get(i)}
+    for i, (entry, later) in enumerate(zip(stages["partitioned"]["collectives"], kin.became)):
+        finding = next((flagged[each] for each in later if each in flagged), None)
+        entry |= {"kin": later, "finding": finding, "merged": i in kin.merged}
     stages["finished"]["totals"] += _step_totals(priced, used.peak)
-    stages["finished"]["caveats"] += unpriced
-    numbers = {c._op: i for i, c in enumerate(page.listed[finished])}
+    earlier_cost = before and _estimate(optimized(on_platform(before, platform)), chip, required=True)[0]
     return {
         "about": f"{devices_of(prediction)}.",
         "placement": priced and str(priced.placement),
         "axes": list(mesh.shape) if mesh else [],
         "arguments": argument_names(prediction),
-        "chip": priced and {"name": chip.name, "memory": chip.memory},
+        "chip": priced and {"name": chip.name, "memory": priced.peak_memory + priced.margin},
         "warning": priced and _warning(priced),
+        "overview": priced and opening.answer(priced, found, numbers, page.places),
+        "comparison": priced and earlier_cost and opening.comparison(earlier_cost, priced),
+        "findings": list(map(page.finding, found)),
+        "caveats": [*map(str, prediction.caveats), *unpriced],
         "stages": stages,
-        "propagations": page.propagations,
+        "propagation": page.propagation,
+        "sentences": list(page.sentences),
         "memory": step.memory(used, finished, page.places),
         "schedule": priced and step.schedule(priced, numbers, page.places),
         "exchanges": page.exchanges,
@@ -72,12 +91,15 @@ def gather(prediction: Prediction, target: targets.TargetLike | None) -> dict[st
 def _estimate(finished: Prediction, chip: targets.Target, *, required: bool) -> tuple[Cost | None, list[str]]:
     """A target that was asked for must work. If the default cannot hold the mesh, the report does without times."""
     try:
-        priced = cost(finished, chip)
+        if finished.options.platform == chip.platform:
+            found = cost(finished, chip)
+        else:
+            found = priced_as_it_is(finished, finished, place(mesh_axes(finished), chip))
     except Error as error:
         if required:
             raise
         return None, [f"There are no times. {error}"]
-    return priced, [f"In the estimate, {note}." for note in priced.unpriced]
+    return found, [f"In the estimate, {note}." for note in found.unpriced]
 
 
 def _partitioned(prediction: Prediction) -> Prediction:
@@ -108,30 +130,28 @@ def _warning(priced: Cost) -> str:
 
 
 class _Page:
-    """Gathers the stages, and the tables that they share. Two stages of one compiler share a propagation too."""
+    """Gathers the stages, and the tables that they share."""
 
     def __init__(self, finished: Prediction, priced: Cost | None) -> None:
-        self.priced = priced
-        self.places = Places((op.loc.source for op in finished.annotated.module.walk()), helpers(finished))
+        self.priced, module = priced, finished.annotated.module
+        self.places = Places((op.loc.source for op in module.walk()), helpers(finished))
         self.types = Types()
-        self.listed: dict[Prediction, Collectives] = {}
-        self.propagations: list[dict[str, Any]] = []
         self.exchanges: list[dict[str, Any]] = []
-        self._propagated: dict[object, tuple[int, dict[Op, int]]] = {}
+        self.sentences: dict[str, int] = {}
+        """The lines of the explanations, most of which are the same in every layer."""
         self._pictures: dict[Hashable, int] = {}
+        self._numbers, printed = {op: i for i, op in enumerate(module.walk())}, listing(module)
+        self.propagation = {
+            "annotated": self._program(printed, manual_axes(finished)),
+            "lines": [self.places.line(op.loc.source) if op.operands else -1 for op in self._numbers],
+            **replay(finished, printed.names, self.places, self.types),
+        }
 
-    def stage(self, prediction: Prediction) -> dict[str, Any]:
-        module = prediction.partitioned.module
-        listed = self.listed[prediction] = collectives(module, prediction.mesh)
-        propagation, numbers = self._propagation(prediction)
-        device = listing(module)
+    def stage(self, prediction: Prediction, listed: Collectives) -> dict[str, Any]:
+        device = listing(prediction.partitioned.module)
         rows = first_positions(device.ops)
-        is_the_targets = self.priced and self.priced.target.platform == prediction.options.platform
-        found = findings(prediction, target=self.priced if is_the_targets else None)
-        flagged = {c._op: i for i, finding in enumerate(found) for c in finding.collectives}
-        explainer, alike = Explainer(prediction, findings), list(listed.by(self._in_any_layer).values())
+        explainer, alike = Explainer(prediction, lambda *_, **__: ()), list(listed.by(self._in_any_layer).values())
         group = {id(c): i for i, copies in enumerate(alike) for c in copies}
-        pictures = [self._exchange(copies[0]) for copies in alike]
         run, sent = traffic.in_blocks(listed, _devices(prediction))
         totals = [("Sent by each device", format_bytes(listed.total_bytes))]
         if self.priced:
@@ -141,20 +161,17 @@ class _Page:
             "totals": totals,
             "collectives": [
                 self._collective(c, prediction)
-                | {"row": rows[c._op], "group": group[id(c)], "finding": flagged.get(c._op)}
+                | {"row": rows[c._op], "group": group[id(c)], "explanation": self._numbered(explainer.collective([c]))}
                 for c in listed
             ],
-            "groups": [
-                {"why": str(copies[0].why), "explanation": explainer.collective(copies), "picture": picture}
-                for copies, picture in zip(alike, pictures)
-            ],
-            "propagation": propagation,
-            "device": self._program(device, numbers, {}),
-            "findings": list(map(self._finding, found)),
-            "caveats": list(map(str, prediction.caveats)),
+            "groups": [{"why": str(copies[0].why), "picture": self._exchange(copies[0])} for copies in alike],
+            "device": self._program(device, {}),
             "dataflow": svg.image(dataflow.diagram(prediction, listed, _BOXES), dataflow.ALT)._asdict(),
             "traffic": {"run": run, "bytes": sent.round().tolist()},
         }
+
+    def _numbered(self, text: str) -> list[int]:
+        return [self.sentences.setdefault(line, len(self.sentences)) for line in text.split("\n")]
 
     def _in_any_layer(self, c: Collective) -> Hashable:
         return self.places.of(c.source)._replace(scope=""), c.kind, c._members, c.dtype, c.shape, c.count, c.why
@@ -182,23 +199,12 @@ class _Page:
             self.exchanges.append(svg.image(exchange.diagram(c, titled=False), exchange.described(c))._asdict())
         return self._pictures.get(pattern)
 
-    def _finding(self, finding: Finding) -> dict[str, Any]:
+    def finding(self, finding: Finding) -> dict[str, Any]:
         texts = {key: getattr(finding, key) for key in ("name", "message", "cost", "fix", "saving", "argument")}
         return texts | {"place": self.places.number(finding.source)}
 
-    def _propagation(self, prediction: Prediction) -> tuple[int, dict[Op, int]]:
-        """Its place in `propagations`, and the number of each annotated op."""
-        if prediction.annotated not in self._propagated:
-            module = prediction.annotated.module
-            numbers, printed = {op: i for i, op in enumerate(module.walk())}, listing(module)
-            self._propagated[prediction.annotated] = len(self.propagations), numbers
-            steps = replay(prediction, printed.names, self.places, self.types)
-            self.propagations.append({"annotated": self._program(printed, numbers, manual_axes(prediction)), **steps})
-        return self._propagated[prediction.annotated]
-
-    def _program(
-        self, printed: Listing, numbers: dict[Op, int], manual: Mapping[Value, tuple[str, ...]]
-    ) -> dict[str, Any]:
+    def _program(self, printed: Listing, manual: Mapping[Value, tuple[str, ...]]) -> dict[str, Any]:
+        numbers = self._numbers
         halves = list(map(_halves, printed.lines))
         tails: dict[str, int] = {}
         owners = (annotated_op(op, numbers) for op in printed.ops)

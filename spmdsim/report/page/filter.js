@@ -1,13 +1,16 @@
 // The filter is one line of text, which the controls also write:   all-gather over model in layer*/mlp at model.py:41
 // Each word is read as a kind, an axis, a phase, a line or a scope if it names one, and `scope:model` says which.
-// Terms of one field are alternatives. Any other word must be in the collective's kind, type, place or reason.
+// A kind may be a plural, or be written with spaces. Terms of one field are alternatives. Any other word must be in the collective's kind, type, place or reason.
 
 const PHASES = ["forward", "recomputed", "backward"];
 const PREPOSITIONS = new Map([["over", "axis"], ["in", "scope"], ["at", "line"]]);
 const lineNames = new Map(data.files.flatMap((file) => file.lines.map(([number, , id]) => [id, `${file.path.replaceAll("\\", "/")}:${number}`])));
 
 const escaped = (text) => text.replace(/[^\w*]/g, (letter) => (letter.charCodeAt(0) < 128 ? `\\${letter}` : letter));
-const kindNamed = (word) => word.toLowerCase().replaceAll("-", "_");
+const KIND_NAMES = new Map([...KINDS.map((kind) => [kind.replaceAll("_", ""), kind]), ["permute", "collective_permute"], ["ppermute", "collective_permute"], ["psum", "all_reduce"]]);
+const kindNamed = (word) => KIND_NAMES.get(word.toLowerCase().replace(/[-_ ]|s$/g, "")) ?? word;
+const FILLERS = ["and", "or", "the", "pass", "collective", "collectives"];
+const SPACED_KIND = /\b(ragged[ -])?(all[ -](gather|reduce|to[ -]all)|reduce scatter|collective (permute|broadcast))(?=s?\b)/gi;
 
 /** For each field, what makes a test of collectives from a value. */
 const FIELDS = {
@@ -24,7 +27,7 @@ const FIELDS = {
     const ids = new Set([...lineNames].filter(([, name]) => isNamed(name)).map(([id]) => id));
     return (c) => c.place.lines.some((id) => ids.has(id));
   },
-  finding: (value) => (c) => c.finding !== null && ["any", stage().findings[c.finding].name].includes(value),
+  finding: (value) => (c) => c.finding !== null && ["any", data.findings[c.finding].name].includes(value),
   text: (value) => (c) => `${c.kind} ${c.type} ${placeText(c.place)} ${c.why}`.toLowerCase().includes(value.toLowerCase()),
 };
 
@@ -41,12 +44,13 @@ function fieldOf(word) {
 function termsOf(filter) {
   const terms = [];
   let expected;
-  for (const [, named, quoted, bare] of filter.matchAll(/(?:(kind|axis|axes|phase|scope|line|finding|text):)?(?:"([^"]*)"?|(\S*))/g)) {
+  for (const [, named, quoted, bare] of filter.replace(SPACED_KIND, (kind) => kind.replaceAll(" ", "_")).replace(/,(\s|$)/g, " ").matchAll(/(?:(kind|axis|axes|phase|scope|line|finding|text):)?(?:"([^"]*)"?|(\S*))/g)) {
     const value = quoted ?? bare;
     if (!value) expected = named ?? expected;
     else if (!named && !expected && PREPOSITIONS.has(bare)) expected = PREPOSITIONS.get(bare);
+    else if (!named && FILLERS.includes(bare) && fieldOf(bare) === "text") continue;
     else {
-      const field = named ?? expected ?? fieldOf(value);
+      const field = named ?? (expected === "scope" && ["phase", "line"].includes(fieldOf(value)) ? fieldOf(value) : expected) ?? fieldOf(value);
       terms.push({ field: field === "axis" && fieldOf(value) === "axes" ? "axes" : field, value: field === "kind" ? kindNamed(value) : value });
       expected = undefined;
     }
@@ -65,6 +69,13 @@ function matching(terms) {
   return stage().collectives.filter((c) => tests.every((any) => any.some((test) => test(c))));
 }
 
+/** The terms as they were understood, in words. */
+function readingOf(terms) {
+  const words = { axis: "over the axis", axes: "over exactly", phase: "in the phase", scope: "in the scope", line: "at", text: "with the text", finding: "with the finding", kind: "of the kind" };
+  const parts = [...grouped(terms, (term) => (term.field === "text" ? term : term.field)).values()].map((same) => `${words[same[0].field]} ${same.map(({ value }) => `“${value}”`).join(" or ")}`);
+  return parts.length ? `Read as: ${parts.join(", ")}.` : "";
+}
+
 /** Why nothing is left: a name that this plan does not have, or else the terms as they were understood. */
 function whyNone(terms) {
   const known = { kind: KINDS, axis: data.axes, phase: PHASES };
@@ -78,8 +89,8 @@ function filterControls(node, menus) {
   const all = stage().collectives;
   const weight = (listed) => sum(listed, (c) => (data.chip ? c.time : c.sent));
   const amount = (listed) => (data.chip ? seconds : bytes)(weight(listed));
-  const ranked = (valuesOf) => {
-    const pairs = all.flatMap((c) => [...new Set(valuesOf(c))].filter(Boolean).map((value) => ({ ...c, value })));
+  const ranked = (valuesOf, listed = all) => {
+    const pairs = listed.flatMap((c) => [...new Set(valuesOf(c))].filter(Boolean).map((value) => ({ ...c, value })));
     return [...grouped(pairs, (c) => c.value)].sort(([, a], [, b]) => weight(b) - weight(a));
   };
   const others = (field) => termsOf(state.filter).filter((term) => term.field !== field);
@@ -89,7 +100,7 @@ function filterControls(node, menus) {
   function buttons(field, title, valuesOf) {
     const made = ranked(valuesOf).map(([value]) => {
       const toggle = () => choose(field, current(field).includes(value) ? current(field).filter((other) => other !== value) : [...current(field), value]);
-      const chip = button(field === "kind" ? `chip ${hueOf({ kind: value })}` : "chip", field === "finding" ? "⚠ with a finding" : value, toggle);
+      const chip = button(field === "kind" ? `chip ${hueOf({ kind: value })}` : "chip", field === "finding" ? "with a finding" : value, toggle);
       chip.append(" ", el("span", "muted"));
       return [value, chip];
     });
@@ -102,12 +113,18 @@ function filterControls(node, menus) {
     };
   }
 
+  /** It offers what the other terms leave, and whatever is chosen. */
   function menu(field, valuesOf) {
-    const options = ranked(valuesOf).map(([value, listed]) => new Option(`${value} (${amount(listed)})`, value));
-    const select = Object.assign(el("select", "", new Option(`any ${field}`, ""), ...options), { ariaLabel: field });
+    const select = Object.assign(el("select"), { ariaLabel: field });
     select.addEventListener("change", () => choose(field, [select.value].filter(Boolean)));
-    if (options.length) menus.append(select);
-    return () => (select.selectedIndex = 1 + options.findIndex((option) => current(field).includes(option.value)));
+    if (ranked(valuesOf).length) menus.append(select);
+    return () => {
+      const offered = new Map([...ranked(valuesOf, matching(others(field))).map(([value, listed]) => [value, `${value} (${amount(listed)})`])]);
+      const [value = ""] = current(field);
+      if (value && !offered.has(value)) offered.set(value, value);
+      select.replaceChildren(new Option(`any ${field}`, ""), ...[...offered].map(([each, label]) => new Option(label, each)));
+      select.value = value;
+    };
   }
 
   const outerScopes = ({ place }) => place.folded.split("/").map((_, i, names) => names.slice(0, i + 1).join("/"));

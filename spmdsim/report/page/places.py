@@ -33,7 +33,7 @@ class Places:
         deepest = max(map(len, stacks), default=0)
         whole = [stack for stack in stacks if len(stack) < deepest] or stacks  # JAX cuts long stacks short
         self._outside = set.intersection(*map(set, whole)) if whole else set()
-        self._skip = skip
+        self.skip = skip
         self._numbers: dict[Place, int] = {}
         self._stacks: dict[tuple[Frame, ...], tuple[str, tuple[int, ...]]] = {}
         self._lines: dict[tuple[str, int], tuple[int, Frame]] = {}
@@ -61,7 +61,7 @@ class Places:
 
     def _seen(self, stack: tuple[Frame, ...]) -> tuple[str, tuple[int, ...]]:
         if stack not in self._stacks:
-            seen = Source(stack).skipping(self._skip)
+            seen = Source(stack).skipping(self.skip)
             callers = (frame for frame in seen.own_frames if frame not in self._outside)
             ids = (
                 self._lines.setdefault((frame.file, frame.line), (len(self._lines), frame))[0]

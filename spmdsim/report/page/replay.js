@@ -1,17 +1,17 @@
-// The replay of propagation. A step is [value, its new type, the value that it came from, the story]. Step 0 is before any.
+// The replay of propagation. A step is [value, its new type, the values that it came from, the story]. Step 0 is before any.
 
 function propagationView(section) {
-  const { values, steps, stories, annotations } = stage().propagation;
+  const { values, steps, stories, annotations } = data.propagation;
   const view = new SourceView($("spread"));
   const margin = fitMargin(section, [...values.type, ...steps.map(([, type]) => type)]);
   const name = (i) => values.text[i].trim().split(" = ")[0];
   const goTo = (step) => go({ step: Math.min(Math.max(step, 0), steps.length) });
   /** The number of the last step before `end` that changed the value, or 0. */
   const lastChange = (value, end) => 1 + steps.findLastIndex(([changed], i) => i < end && changed === value);
-  let [now, from, timer] = [new Map(), -1, 0];
+  let [now, from, timer] = [new Map(), [], 0];
 
   function fill(row, i) {
-    if (i === from) row.classList.add("from");
+    if (from.includes(i)) row.classList.add("from");
     row.append(el("span", "slot", typeMark(now.get(i) ?? values.type[i], !now.has(i))), values.text[i]);
   }
 
@@ -24,9 +24,9 @@ function propagationView(section) {
 
   function story(at) {
     if (!at) return [steps.length ? "Nothing is sharded yet. Step forward to see the annotations arrive and spread." : "Nothing in this program is sharded."];
-    const [value, type, source, ending] = steps[at - 1];
-    const back = () => go({ step: lastChange(source, at - 1) }, { isLink: true });
-    const giver = source < 0 ? [] : [" from ", Object.assign(button("link mono", name(source), back), { title: "Go to the step in which it got its sharding" })];
+    const [value, type, sources, ending] = steps[at - 1];
+    const link = (source) => Object.assign(button("link mono", name(source), () => go({ step: lastChange(source, at - 1) }, { isLink: true })), { title: "Go to the step in which it got its sharding" });
+    const giver = sources.flatMap((source, i) => [i ? " and " : " from ", link(source)]);
     return [el("b", "mono", name(value)), " becomes ", typeMark(type), ...giver, stories[ending]];
   }
 
@@ -36,10 +36,10 @@ function propagationView(section) {
     // A line shows the last of its forward values that has a sharding, unless another is getting one just now.
     const forward = [...now].filter(([value]) => values.forward[value]).sort(([a], [b]) => a - b);
     const onLine = new Map(forward.map(([value, type]) => [values.line[value], type]));
-    const [value, type, source] = steps[at - 1] ?? [-1, -1, -1];
+    const [value, type, sources] = steps[at - 1] ?? [-1, -1, []];
     if (at && at < steps.length) onLine.set(values.line[value], type);
     for (const id of view.rows.keys()) view.margin(id).replaceChildren(...(onLine.has(id) ? [typeMark(onLine.get(id))] : []));
-    from = source;
+    from = sources;
     view.choose(values.line[value]);
     list.choose(value);
     $("story").replaceChildren(...story(at));

@@ -1,13 +1,13 @@
 """Propagation as a list of steps that the report's slider can replay.
 
 The page gets a row for each value, such as `%3 = dot_general inputs, weights`, and for each step the row that changed,
-its new type, the row that the sharding came from, and the end of a sentence about it. A value gives a sharding only
+its new type, the rows that the sharding came from, and the end of a sentence about it. A value gives a sharding only
 after the step in which it got one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spmdsim.analysis.names import argument_names, result_names
@@ -50,10 +50,10 @@ def replay(prediction: Prediction, names: Mapping[Value, str], places: Places, t
     now: dict[Value, int] = {}
     steps, annotations = [], 0
 
-    def record(value: Value, new: int, giver: Value | None, story: str) -> None:
-        source = rows.number[giver] if giver in now else -1
+    def record(value: Value, new: int, givers: Sequence[Value], story: str) -> None:
+        sources = [rows.number[giver] for giver in givers if giver in now]
         now[value] = new
-        steps.append((rows.number[value], new, source, stories.setdefault(story, len(stories))))
+        steps.append((rows.number[value], new, sources, stories.setdefault(story, len(stories))))
 
     for step in prediction.annotated.causes.steps():
         value = step.value
@@ -61,17 +61,17 @@ def replay(prediction: Prediction, names: Mapping[Value, str], places: Places, t
             new = type_of(value, step.sharding)
             is_given = step.round == GIVEN and any(dim.closed for dim in step.sharding.dims)
             if new != now.get(value, None if is_given else bare[value]):
-                record(value, new, step.giver, _story(step))
+                record(value, new, step.givers, _story(step))
                 annotations += step.round == GIVEN
     for value in rows.number:
         if (final := type_of(value, value.sharding)) != now.get(value, bare[value]):
-            record(value, final, None, " as the shardings are tidied for the partitioner.")
+            record(value, final, (), " as the shardings are tidied for the partitioner.")
     values = {"text": rows.text, "line": rows.line, "forward": rows.forward, "type": list(bare.values())}
     return {"values": values, "steps": steps, "stories": list(stories), "annotations": annotations}
 
 
 def _story(step: Step) -> str:
-    if step.giver is None:
+    if not step.givers:
         op = step.op or step.value.op
         is_named = op is not None and op.name in ("sdy.reshard", "sdy.manual_computation")
         return f", because the {op_name(op.name) if op and is_named else 'program'} says so."
@@ -79,7 +79,8 @@ def _story(step: Step) -> str:
         return ", through the function's return."
     if step.round == GIVEN:
         return ": a sharding constraint holds for its input too."
-    way = _WAYS[step.giver in step.op.operands, step.value in step.op.operands]
+    ways = {_WAYS[giver in step.op.operands, step.value in step.op.operands] for giver in step.givers}
+    way = ways.pop() if len(ways) == 1 else "through"
     return f", {way} the {op_name(step.op.name)}. Round: {step.round}."
 
 
@@ -93,7 +94,7 @@ class _Rows:
 
     def add(self, value: Value, made_by: str, line: int, depth: int = 0) -> None:
         self.number[value] = len(self.text)
-        self.text.append("  " * depth + self.names[value] + f" = {made_by}" * bool(made_by))
+        self.text.append("  " * depth + self.names[value] + (f" = {made_by}" if made_by else ""))
         self.line.append(line)
         self.forward.append(int(value.op is None or value.op.loc.source.phase == "forward"))
 
@@ -105,6 +106,8 @@ class _Rows:
                     self.add(argument, f"input {i} of the {op_name(op.name)}", line, depth + 1)
                 self.block(region, depth + 1)
             operands = [self.names[value] for value in op.operands[:_MOST_OPERANDS]]
-            made_by = f"{op_name(op.name)} {', '.join(operands + ['…'] * (len(op.operands) > _MOST_OPERANDS))}"
+            made_by = (
+                f"{op_name(op.name)} {', '.join([*operands, '…'] if len(op.operands) > _MOST_OPERANDS else operands)}"
+            )
             for result in op.results:
                 self.add(result, made_by.strip(), line, depth)

@@ -1,12 +1,15 @@
 // Where the finished program's memory and time go. Each view is a chart above a table that adds up to the header.
 
+const scopeOf = (entry) => entry.place.folded || (entry.role === "argument" ? "the arguments" : "outside any scope");
+
 /** What an entry of either table is added up by. An entry is {role, name, type, place, count, amount}. */
 const GROUPINGS = {
   line: (entry) => [entry.role, entry.place.label || entry.name, entry.place.folded, entry.place.phase, entry.role === "argument" && entry.name].join("\n"),
-  scope: (entry) => entry.place.folded || entry.role,
+  scope: scopeOf,
   role: (entry) => entry.role,
   op: (entry) => [entry.role, entry.name, entry.type, entry.place.label, entry.place.folded, entry.place.phase].join("\n"),
 };
+const NO_TIMES = "There are no times, since the default target cannot hold this mesh. Name one that can, with --target.";
 
 /** A table of entries, largest first. Returns the function that draws it for the chosen grouping. */
 function ledger(section, title, entries, { format, amountName, countName }) {
@@ -18,41 +21,57 @@ function ledger(section, title, entries, { format, amountName, countName }) {
   const pane = el("div", "scroll", el("table", "ledger", el("thead", "", el("tr", "", ...heads)), body, foot));
   section.append(el("div", "bar", el("h2", "", title), Object.assign(el("span", "field", el("span", "muted", "by"), ...choices), { role: "group", ariaLabel: "Add up by" })), pane);
 
-  /** What the entries have in common, or else what the largest has and how many others there are. */
-  const common = (same, of) => {
-    const values = [...grouped(same, of)].sort(([, a], [, b]) => sum(b, (entry) => entry.amount) - sum(a, (entry) => entry.amount));
-    return [values[0][1][0], values.length > 1 && el("span", "muted", ` and ${count(values.length - 1)} more`)];
+  const added = (listed, by) => {
+    const groups = [...grouped(listed, GROUPINGS[by])].map(([key, same]) => ({ key, same, amount: sum(same, (entry) => entry.amount) }));
+    return groups.sort((a, b) => b.amount - a.amount);
   };
 
-  function row({ same, amount }) {
-    const [byRole, roles] = common(same, (entry) => entry.role);
-    const [byName, names] = common(same, (entry) => `${entry.name} ${entry.type}`);
-    const [byPlace, others] = common(same, (entry) => placeText(entry.place, entry.place.folded));
-    const bar = el("span", byRole.role === "exposed" ? "share exposed" : "share");
+  function row({ same, amount }, role, what, where) {
+    const bar = el("span", same.every((entry) => entry.role === "exposed") ? "share exposed" : "share");
     bar.style.width = `${(80 * amount) / whole}px`;
-    const what = byName.action ? button("link", byName.name, byName.action) : byName.name;
-    const where = [byPlace.role === "argument" && byPlace.place.label && el("span", "muted", "first read at "), placeLink(byPlace.place), ` ${placeText({ ...byPlace.place, label: "" }, byPlace.place.folded)}`];
-    const cells = [
-      el("td", "figure", format(amount)),
-      el("td", "", bar, `${((100 * amount) / whole).toFixed(1)}%`),
-      el("td", "", byRole.role, roles),
-      el("td", "where", what, " ", el("span", "mono muted", byName.type), names),
-      el("td", "figure", count(sum(same, (entry) => entry.count))),
-      el("td", "where", ...where, others),
-    ];
-    return el("tr", "", ...cells);
+    const cells = [el("td", "figure", format(amount)), el("td", "", bar, `${((100 * amount) / whole).toFixed(1)}%`), el("td", "", role), el("td", "where", ...what)];
+    return el("tr", "", ...cells, el("td", "figure", count(sum(same, (entry) => entry.count))), el("td", "where", ...where));
+  }
+
+  /** Of entries on one line: the largest of them, and how many other sorts there are. */
+  function lineRow(group) {
+    const sorts = added(group.same, "op");
+    const { role, name, type, place, action } = sorts[0].same[0];
+    const flagged = group.same.map((entry) => entry.collective).find((c) => c && c.finding !== null);
+    const what = [action ? button("link", name, action) : name, " ", el("span", "mono muted", type), sorts.length > 1 && el("span", "muted", ` and ${count(sorts.length - 1)} more`), flagged && flag(flagged)];
+    const where = [role === "argument" && place.label && el("span", "muted", "first read at "), placeLink(place), ` ${placeText({ ...place, label: "" }, place.folded)}`];
+    return row(group, role, what, where);
+  }
+
+  /** A row that is named for its scope or role, and opens to show its lines. */
+  function openingRow(group) {
+    const lines = added(group.same, "line");
+    let inner = [];
+    const toggle = button("link opener", group.key, () => {
+      inner.forEach((each) => each.remove());
+      inner = inner.length ? [] : limited(lines, lineRow).map((each) => Object.assign(each, { className: "inner" }));
+      made.after(...inner);
+      toggle.ariaExpanded = inner.length > 0;
+    });
+    toggle.ariaExpanded = false;
+    const roles = added(group.same, "role").map(({ key }) => key).join(", ");
+    const made = row(group, drawn === "role" ? toggle : roles, drawn === "role" ? [] : [toggle], [el("span", "muted", counted(lines.length, "line"))]);
+    return made;
+  }
+
+  function limited(groups, rowOf) {
+    const rest = groups.slice(MOST);
+    const others = { same: rest.flatMap((group) => group.same), amount: sum(rest, (group) => group.amount) };
+    return [...groups.slice(0, MOST).map(rowOf), ...(rest.length ? [row(others, "", [`${count(rest.length)} smaller rows`], [])] : [])];
   }
 
   let drawn;
   return () => {
-    if (drawn === state.by) return choices.find((choice) => choice.textContent === drawn);
-    drawn = state.by;
-    for (const choice of choices) choice.ariaPressed = choice.textContent === drawn;
-    const groups = [...grouped(entries, GROUPINGS[drawn]).values()].map((same) => ({ same, amount: sum(same, (entry) => entry.amount) }));
-    groups.sort((a, b) => b.amount - a.amount);
-    const rest = groups.splice(MOST);
-    if (rest.length) groups.push({ same: rest.flatMap((group) => group.same), amount: sum(rest, (group) => group.amount) });
-    body.replaceChildren(...groups.map(row));
+    if (drawn !== state.by) {
+      drawn = state.by;
+      for (const choice of choices) choice.ariaPressed = choice.textContent === drawn;
+      body.replaceChildren(...limited(added(entries, drawn), ["scope", "role"].includes(drawn) ? openingRow : lineRow));
+    }
     return choices.find((choice) => choice.textContent === drawn);
   };
 }
@@ -145,7 +164,7 @@ function unrolled(events, loops) {
 }
 
 function scheduleView(section) {
-  if (!data.schedule) section.append(el("p", "empty", "There are no times, since the default target cannot hold this mesh. Name one that can, with --target."));
+  if (!data.schedule) section.append(el("p", "empty", NO_TIMES));
   const instead = data.schedule ? onlyFinished(section, "The schedule") : () => section;
   if (instead) return instead;
   const whole = data.schedule.seconds || 1e-9;
@@ -231,13 +250,13 @@ function scheduleView(section) {
     brush.setAttribute("width", 0);
     if (start && Math.abs(start.x - event.offsetX) > 4) zoom(Math.min(start.time, timeAt(event)), Math.max(start.time, timeAt(event)));
     else if (under?.collectives.length) go({ chosen: under.collectives[0].index });
-    else if (under?.place.lines.length) go({ view: "source", line: under.place.lines[0] });
+    else if (under?.place.lines.length) goToLine(under.place);
   });
   hint();
 
   const entries = events.flatMap(({ name, stream, seconds, exposed, runs, place, collectives }) => {
     if (!collectives.length) return [{ role: stream === "compute" ? "compute" : "exposed", name, type: "", place, count: runs, amount: (stream === "compute" ? seconds : exposed) * runs }];
-    return collectives.map((c) => ({ role: "exposed", name: nameOf(c), type: c.type, place: c.place, count: c.runs, amount: c.exposed, action: () => go({ view: "collectives", chosen: c.index }) }));
+    return collectives.map((c) => ({ role: "exposed", name: nameOf(c), type: c.type, place: c.place, count: c.runs, amount: c.exposed, collective: c, action: () => go({ view: "collectives", chosen: c.index }) }));
   });
   const showLedger = ledger(section, "Where the step goes", entries.filter((entry) => entry.amount), { format: seconds, amountName: "Time", countName: "Runs" });
   let shown = chosen();

@@ -1,8 +1,18 @@
 // The table of collectives. Its rows, as filtered, folded and sorted, are also the order of `n` and `p` in every view.
 
-const flag = (c) => c.finding !== null && Object.assign(el("span", "flag", "⚠"), { title: `Finding: ${stage().findings[c.finding].name}` });
+const findingLink = (finding, label, style = "link") =>
+  button(style, label, (event) => {
+    event.stopPropagation();
+    go({ view: "findings", finding }, { isLink: true });
+  });
+const flag = (c) => c.finding !== null && Object.assign(findingLink(c.finding, "⚠", "link flag"), { title: `Finding: ${data.findings[c.finding].name}` });
 const total = (field) => (row) => sum(row, (c) => c[field]);
 const whereOf = (row) => placeText(row[0].place, row.every((c) => c.place === row[0].place) ? row[0].place.scope : row[0].place.folded);
+
+function fateInAWord(c) {
+  const later = data.stages.finished.collectives[c.kin[0]];
+  return !later ? "removed" : c.merged ? "merged" : later.kind === c.kind ? "" : later.kind;
+}
 
 /** A row is a list of collectives. A column with a `format` holds a figure, which the foot of the table adds up. */
 const COLUMNS = [
@@ -14,10 +24,11 @@ const COLUMNS = [
   { name: "Sent", key: total("sent"), format: bytes },
   { name: "Time", key: total("time"), format: seconds, needs: "seconds" },
   { name: "Exposed", key: total("exposed"), format: seconds, needs: "exposed" },
+  { name: "Later", key: ([c]) => fateInAWord(c), onlyIn: "partitioned" },
   { name: "Where", style: "where", key: whereOf },
   { name: "Why", style: "why", key: ([c]) => c.why, cell: ([c]) => Object.assign(el("span", "", c.why), { title: c.why }) },
 ];
-const columns = () => COLUMNS.filter(({ needs }) => !needs || stage().collectives.every((c) => c[needs] !== null));
+const columns = () => COLUMNS.filter(({ needs, onlyIn = state.stage }) => onlyIn === state.stage && (!needs || stage().collectives.every((c) => c[needs] !== null)));
 const isFolded = () => (state.fold ? state.fold === "yes" : stage().collectives.length > 40);
 
 /** The column and the direction. Unless another is chosen, a long table starts with what costs most. */
@@ -34,7 +45,7 @@ function tableRows() {
   if (of !== table.of) {
     const [column, direction] = sorting();
     const order = new Intl.Collator("en", { numeric: true }).compare;
-    const rows = [...grouped(matching(termsOf(state.filter)), (c) => (isFolded() ? `${c.group} ${c.finding}` : c.index)).values()];
+    const rows = [...grouped(matching(termsOf(state.filter)), (c) => (isFolded() ? `${c.group} ${c.finding} ${state.stage === "finished" || fateInAWord(c)}` : c.index)).values()];
     const keyed = rows.map((row) => [column.key(row), row]);
     keyed.sort(([a], [b]) => direction * (typeof a === "number" ? a - b : order(a, b)));
     table = { of, rows: keyed.map(([, row]) => row) };
@@ -68,6 +79,7 @@ function collectivesView(section) {
     section.querySelector("table").hidden = !rows.length;
     $("none").hidden = rows.length > 0;
     $("none").firstChild.textContent = stage().collectives.length ? whyNone(termsOf(state.filter)) : "There are no collectives: every device works on its own shards.";
+    $("reading").textContent = readingOf(termsOf(state.filter));
     $("clear").hidden = !state.filter;
     $("fold").checked = isFolded();
     if ($("filter").value !== state.filter) $("filter").value = state.filter;
@@ -89,7 +101,7 @@ function collectivesView(section) {
     extend(PAGE * (1 + Math.floor(Math.max(at, 0) / PAGE)));
     const hadFocus = body.contains(document.activeElement);
     Object.assign(body.querySelector(".chosen") ?? {}, { className: "", tabIndex: -1 });
-    if (at < 0) return $("filter");
+    if (at < 0) return undefined;
     Object.assign(body.rows[at], { className: "chosen", tabIndex: 0 }).scrollIntoView({ block: "nearest" });
     if (hadFocus) body.rows[at].focus({ preventScroll: true });
     return body.rows[at];
@@ -100,6 +112,7 @@ function collectivesView(section) {
   body.addEventListener("click", (event) => pick(event.target.closest("tr")?.sectionRowIndex));
   body.addEventListener("keydown", (event) => {
     const at = event.target.sectionRowIndex;
+    if (at === undefined) return; // a link in the row
     const moves = { ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: drawn.length - 1, Enter: at };
     if (!(event.key in moves)) return;
     event.preventDefault();

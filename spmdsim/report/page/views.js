@@ -5,7 +5,7 @@ const typeMark = (type, plain) => el("span", plain ? "mark open" : `mark ${data.
 
 /** The name of a place, as a link to its line if it has one. */
 function placeLink(place, text = place.label) {
-  return place.lines.length ? button("link", text, () => go({ view: "source", line: place.lines[0] })) : el("span", "muted", text);
+  return place.lines.length ? button("link", text, () => goToLine(place)) : el("span", "muted", text);
 }
 
 /** Makes the margins within `node` as wide as the longest of these types needs, and returns that in characters. */
@@ -45,10 +45,16 @@ function sourceView(section) {
     const time = data.chip ? `, ${seconds(sum(listed, (each) => each.time))}` : "";
     const next = () => go({ chosen: listed[(listed.indexOf(chosen()) + 1) % listed.length].index, line });
     const mark = button(via ? "mark via" : `mark ${hueOf(c)}`, `${what}, ${bytes(sum(listed, (each) => each.sent))}${time}`, next);
-    mark.append(flag(listed.find((each) => each.finding !== null) ?? c) || "");
-    view.margin(line).append(mark);
+    view.margin(line).append(el("span", "", mark, flag(listed.find((each) => each.finding !== null) ?? c)));
     return [mark, via ? [] : listed];
   });
+  const computed = grouped(data.overview?.lines ?? [], ([place]) => places[place].lines[0]);
+  for (const [line, row] of view.rows) {
+    const time = sum(computed.get(line) ?? [], ([, , , computing]) => computing);
+    if (time >= 0.005 * data.schedule?.seconds) view.margin(line).prepend(el("span", "mark work", `computes ${seconds(time)}, ${percent(time / data.schedule.seconds)}`));
+    const pick = () => go({ line, chosen: collectiveAt(line)?.index ?? -1 });
+    row.addEventListener("click", (event) => !event.target.closest("button") && getSelection().isCollapsed && pick());
+  }
   return () => {
     for (const [mark, listed] of buttons) mark.classList.toggle("current", listed.includes(chosen()));
     return view.choose(state.line >= 0 ? state.line : chosen()?.place.lines[0]);
@@ -57,11 +63,11 @@ function sourceView(section) {
 
 /** Lines of the two programs are linked when they belong to the same annotated op. */
 function programsView(section) {
-  const { collectives, device, propagation } = stage();
+  const [{ collectives, device }, { propagation }] = [stage(), data];
   const programs = { annotated: propagation.annotated, device };
-  const collectiveAt = new Map(collectives.map((c) => [c.row, c]));
+  const collectiveIn = new Map(collectives.map((c) => [c.row, c]));
   const madeFor = grouped(collectives, (c) => device.op[c.row]);
-  const moves = (name, i) => (name === "device" ? collectiveAt.get(i) : programs.annotated.op[i] >= 0 && madeFor.get(programs.annotated.op[i])?.[0]);
+  const moves = (name, i) => (name === "device" ? collectiveIn.get(i) : programs.annotated.op[i] >= 0 && madeFor.get(programs.annotated.op[i])?.[0]);
   let [op, shown] = [-1, null];
   const list = (name) => {
     const { head, tail, tails, type, op: ops } = programs[name];
@@ -80,35 +86,45 @@ function programsView(section) {
 
   function link(name, i) {
     const other = name === "device" ? "annotated" : "device";
-    op = programs[name].op[i];
+    op = programs[name].op[i] ?? -1;
     lists[name].choose(i);
     lists[other].choose(op < 0 ? -1 : programs[other].op.indexOf(op));
   }
 
-  function pick(name, i) {
-    if (moves(name, i)) go({ chosen: moves(name, i).index });
-    link(name, i);
+  const pick = (name, i) => go({ chosen: moves(name, i)?.index ?? -1, row: `${name} ${i}`, line: moves(name, i) ? -1 : (propagation.lines[programs[name].op[i]] ?? -1) });
+
+  /** The row that was picked, or else that of the chosen collective, or else the first of the chosen line. */
+  function wanted() {
+    const [name, i] = state.row.split(" ");
+    if (Object.hasOwn(programs, name) && i in programs[name].op) return [name, Number(i)];
+    return chosen() ? ["device", chosen().row] : ["annotated", programs.annotated.op.findIndex((each) => state.line >= 0 && propagation.lines[each] === state.line)];
   }
 
   $("full").addEventListener("change", () => Object.values(lists).forEach((each) => each.draw()));
   return () => {
-    if (chosen() && chosen() !== shown) link("device", (shown = chosen()).row);
+    if (String(wanted()) !== shown) link(...wanted());
+    shown = String(wanted());
     return $("device");
   };
 }
 
+function findingCard(finding, i) {
+  const [place, own] = [places[finding.place], stage().collectives.filter((c) => c.finding === i)];
+  const show = () => go({ view: "collectives", filter: `finding:${finding.name}`, chosen: own[0].index });
+  const where = placeLink(place, placeText(place, place.folded) || finding.argument);
+  const head = el("h3", "", el("span", "", finding.name), where, own.length && button("link", counted(own.length, "collective"), show), el("span", "muted", finding.cost));
+  return Object.assign(el("div", "card", head, el("p", "", finding.message), el("p", "", el("b", "", "Fix: "), finding.fix), el("p", "muted", finding.saving)), { tabIndex: -1 });
+}
+
 function findingsView(section) {
-  const { findings, caveats, collectives } = stage();
-  if (!findings.length) section.append(el("p", "empty", "No waste that matters was found."));
-  findings.forEach((finding, i) => {
-    const [place, own] = [places[finding.place], collectives.filter((c) => c.finding === i)];
-    const show = () => go({ view: "collectives", filter: `finding:${finding.name}`, chosen: own[0].index });
-    const where = placeLink(place, placeText(place, place.folded) || finding.argument);
-    const head = el("h3", "", el("span", "", finding.name), where, own.length && button("link", counted(own.length, "collective"), show), el("span", "muted", finding.cost));
-    section.append(el("div", "card", head, el("p", "", finding.message), el("p", "", el("b", "", "Fix: "), finding.fix), el("p", "muted", finding.saving)));
-  });
-  for (const caveat of caveats) section.append(el("div", "card caveat", el("h3", "", "Caveat"), el("p", "", caveat)));
-  return () => section;
+  const cards = data.findings.map(findingCard);
+  section.append(...(cards.length ? cards : [el("p", "empty", "No waste that matters was found.")]));
+  for (const caveat of data.caveats) section.append(el("div", "card caveat", el("h3", "", "Caveat"), el("p", "", caveat)));
+  return () => {
+    cards.forEach((card, i) => card.classList.toggle("chosen", i === state.finding));
+    cards[state.finding]?.scrollIntoView({ block: "nearest" });
+    return cards[state.finding] ?? section;
+  };
 }
 
 /** A heat map, with a row for each sender and a column for each receiver. */
@@ -126,9 +142,10 @@ function trafficMap({ run, bytes: sent }) {
     shape("text", "end", { x: 34, y: 24 + (i + 0.5) * side }, String(i * run)),
     shape("text", "middle", { x: 40 + (i + 0.5) * side, y: 13 }, String(i * run)),
   ]);
-  const map = shape("svg", "chart", { role: "img", "aria-label": "The bytes that each device sends to each other one", width: 50 + sent.length * side, height: 26 + sent.length * side }, ...cells, ...numbers);
+  const [width, height] = [50 + sent.length * side, 26 + sent.length * side];
+  const map = shape("svg", "chart", { role: "img", "aria-label": "The bytes that each device sends to each other one", width, height, viewBox: `0 0 ${width} ${height}` }, ...cells, ...numbers);
   const caption = most ? `Sent from each row's ${run > 1 ? `${run} devices` : "device"} to each column's. The strongest colour is ${bytes(most)}.` : "No device sends anything.";
-  return el("figure", "", el("figcaption", "", caption), map);
+  return el("figure", "", el("figcaption", "", caption), enlargeable(() => map.cloneNode(true)));
 }
 
 function picturesView(section) {

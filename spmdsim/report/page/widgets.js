@@ -25,9 +25,16 @@ function button(className, label, action) {
   return node;
 }
 
-function picture({ src, alt, width }) {
-  return Object.assign(el("img"), { src, alt, width });
+/** A picture that fills the window when it is chosen. `make()` draws it. */
+function enlargeable(make) {
+  const node = button("zoom", make(), () => {
+    $("enlarged").lastChild.replaceChildren(make());
+    $("enlarged").showModal();
+  });
+  return Object.assign(node, { title: "Enlarge" });
 }
+
+const picture = ({ src, alt, width }) => enlargeable(() => Object.assign(el("img"), { src, alt, width }));
 
 /** Scrolls `pane` until `node` is in its middle, unless it is already well in view. */
 function reveal(node, pane) {
