@@ -1,25 +1,43 @@
 """Fits the built-in GPU targets to tables of timings, and prints the figures for their files.
 
-    python tools/fit_targets.py collectives.csv matmuls.csv
+    python tools/fit_targets.py --ops h100-ops.jsonl.xz --matmuls matmuls.csv --profile lm.xplane.pb
+    python tools/fit_targets.py --collectives collectives.csv --matmuls matmuls.csv
 
-The tables are not ours to ship: each target's `[sources]` says where its rows came from. Their columns are
-`target, kind, group_size, bytes, microseconds, use` and `target, dtype, b, m, n, k, microseconds, use`. Rows whose
-`use` is `fit` are fitted, and the error is given on the others.
+Rows whose `use` is `fit` are fitted, and the error is given on the others. The tables are not ours to ship:
+
+ops          single ops at random sizes, timed under jax 0.11.2 on an H100 SXM. Each line is JSON with the op's `name`,
+             `module`, `chip` and `seconds`: its kernels' own time, or for loops, solvers and offloading the whole span
+profile      of a training step on that chip, which gives only the clock that it keeps under a long load
+collectives  `target, kind, group_size, bytes, microseconds, use`, from nccl-tests and XLA's table of collectives
+matmuls      `target, dtype, b, m, n, k, microseconds, use`, from XLA's table of matmuls
+
+Each target's `[sources]` names the repositories of the last two.
 """
 
 import argparse
 import csv
-import dataclasses
+import json
+import lzma
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import msgspec
+import jax
 import numpy as np
-from scipy.optimize import least_squares
 
+import spmdsim
 from spmdsim.cost import fit, targets
+from spmdsim.cost.fit_kernels import Sample, fit_compute, ratios, samples_of, with_compute
+from spmdsim.cost.kernels.graph import kernels_of
+from spmdsim.cost.kernels.models.fusions import Loop
 from spmdsim.cost.targets import Target
 
 Row = dict[str, str]
+LONG_ENOUGH = 2e-4  # A shorter kernel counts for less, as it does in a step.
+SHARED = ("startup", "memory_efficiency", "cache_speedup", "vector_efficiency")
+ELEMENTS = {"bf16": "bfloat16", "f8e4m3fn": "float8_e4m3fn"}
 
 
 def timings(rows: list[Row]) -> list[fit.Timing]:
@@ -30,53 +48,73 @@ def timings(rows: list[Row]) -> list[fit.Timing]:
 def fit_links(target: Target, fitted: list[Row], judged: list[Row]) -> str:
     target = fit.fit(target, timings(fitted))
     error = fit.median_error(target, timings(judged))
-    return targets.to_toml(target.name, fit.link_tables(target, timings(fitted)), f"median error {error:.1%}")
+    return printed(target, fit.link_tables(target, timings(fitted)), error)
 
 
-def matmul_ratios(target: Target, rows: list[Row]) -> np.ndarray:
-    """Estimated over measured time. The results are bf16."""
-    ratios = []
-    for row in rows:
-        b, m, n, k = (int(row[size]) for size in "bmnk")
-        size = b * ((m + n) * k * (2 if row["dtype"] == "bf16" else 1) + 2 * m * n)
-        ratios.append(target.matmul_seconds(2 * b * m * n * k, size, row["dtype"]) * 1e6 / float(row["microseconds"]))
-    return np.array(ratios)
+def sample(plan: spmdsim.Plan, seconds: float) -> Sample:
+    return Sample(lambda chip: plan.cost(chip).step_seconds, seconds, min(seconds / LONG_ENOUGH, 1) ** 0.75)
+
+
+def matmul_sample(row: Row) -> Sample:
+    b, m, n, k = (int(row[size]) for size in "bmnk")
+    shapes = (jax.ShapeDtypeStruct(shape, ELEMENTS[row["dtype"]]) for shape in ((b, m, k), (b, k, n)))
+    plan = spmdsim.predict(partial(jax.numpy.matmul, preferred_element_type="bfloat16"), *shapes, platform="gpu")
+    return sample(plan, float(row["microseconds"]) / 1e6)
 
 
 def fit_matmuls(start: Target, fitted: list[Row], judged: list[Row]) -> str:
-    """No efficiency may pass 1, whatever a table says."""
+    figures = fit_compute(start, list(map(matmul_sample, fitted)), lambda name: name.startswith("matmul"))
+    error = np.median(abs(ratios(with_compute(start, figures), list(map(matmul_sample, judged))) - 1))
+    return printed(start, {"compute": figures}, error)
 
-    def target(figures: np.ndarray) -> Target:
-        startup, ramp, bf16, f8 = figures
-        changes = {"matmul_startup": startup / 1e6, "matmul_ramp": ramp / 1e6}
-        compute = msgspec.structs.replace(start.compute, matmul_efficiency={"bf16": bf16, "f8": f8}, **changes)
-        return dataclasses.replace(start, compute=compute)
 
-    best = least_squares(
-        lambda figures: np.log(matmul_ratios(target(figures), fitted)),
-        [5, 1, 0.7, 0.7],
-        bounds=(0, [100, 100, 1, 1]),
-        loss="soft_l1",
-        f_scale=0.1,
-    ).x
-    error = np.median(abs(matmul_ratios(target(best), judged) - 1))
-    return (
-        f"[compute]  # median error {error:.1%}\nmatmul_startup = {best[0]:.2f}e-6\nmatmul_ramp = {best[1]:.2f}e-6\n"
-        f"matmul_efficiency = {{ bf16 = {best[2]:.2f}, f8 = {best[3]:.2f} }}"
+def fit_ops(rows: list[Row], matmuls: list[Row], profile: Path | None) -> str:
+    """The figures that all kernels share come first, from XLA's own fusions, so that no library can bend them."""
+    chip = targets.load(re.search(r"H\d00", rows[0]["chip"])[0])
+    samples, figures = defaultdict(list), {}
+    for row in rows:
+        plan = spmdsim.predict(row["module"], platform="gpu").optimized()
+        is_plain = all(isinstance(work, Loop) for work, _ in kernels_of(plan._prediction).works())
+        kind = "plain" if is_plain and not plan.cost(chip).host_seconds else "library"
+        samples[kind if row["use"] == "fit" else "judge"].append(sample(plan, float(row["seconds"])))
+    own = [row for row in matmuls if (row["target"], row["dtype"], row["use"]) == (chip.name, "bf16", "fit")]
+    samples["library"] += map(matmul_sample, own)  # Some of its f8 rows are quicker than the chip's peak.
+    stages: list[tuple[list[Sample], Callable[[str], bool]]] = [
+        (samples["plain"], lambda name: name in SHARED),
+        (samples["plain"] + samples["library"], lambda name: name not in (*SHARED, "sustained_clock")),
+    ]
+    if profile:
+        stages.append((samples_of(spmdsim.read_profile(profile)._timed_work(chip), chip), "sustained_clock".__eq__))
+    for stage, only in stages:
+        figures |= fit_compute(chip, stage, only)
+        chip = with_compute(chip, figures)
+    return printed(
+        chip, {"compute": figures}, np.median(abs(ratios(chip, samples["judge"]) - 1)) if samples["judge"] else 0
     )
+
+
+def printed(target: Target, tables: dict, error: float) -> str:
+    return f"# median error {error:.1%}\n{targets.to_toml(target.name, tables, {})}"
+
+
+def table(path: Path | None) -> list[Row]:
+    return list(csv.DictReader(path.read_text("utf-8-sig").splitlines())) if path else []
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("collectives", type=Path)
-    parser.add_argument("matmuls", type=Path)
+    for name in ("ops", "profile", "collectives", "matmuls"):
+        parser.add_argument(f"--{name}", type=Path)
     options = parser.parse_args()
+    if options.ops:
+        with lzma.open(options.ops, "rt") as file:
+            print(fit_ops([json.loads(line) for line in file], table(options.matmuls), options.profile))
     for path, fitting in (options.collectives, fit_links), (options.matmuls, fit_matmuls):
-        rows = list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
+        rows = [] if options.ops and fitting is fit_matmuls else table(path)
         for name in dict.fromkeys(row["target"] for row in rows):
             own = [row for row in rows if row["target"] == name]
             fitted, judged = [r for r in own if r["use"] == "fit"], [r for r in own if r["use"] != "fit"]
-            print(f"# {name}\n{fitting(targets.load(name), fitted, judged)}\n")
+            print(fitting(targets.load(name), fitted, judged))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from spmdsim.cost.fusion import stored_bytes
-from spmdsim.cost.kernels import Kernel, Kernels
+from spmdsim.cost.kernels.accesses import stored_bytes
+from spmdsim.cost.kernels.graph import Kernels
+from spmdsim.cost.kernels.kernel import Kernel
 from spmdsim.cost.overlap import Moments
 from spmdsim.ir import Block, Op, Value
+from spmdsim.ir.types import tensor
 
 _LOOSEST_FIT = 2  # A result's buffer is kept for temporaries of at least half its size.
 _TRIES = 8
@@ -128,6 +130,8 @@ class Assignment:
                 buffer.values += [] if buffer.reserved else [(self._now, value)]
             else:
                 owned[value] = self._new(value)
+        if self._kernels.platform == "gpu" and kernel.work and (size := kernel.work.workspace):
+            self._new(Op("workspace", (), (tensor((size,), "ui8"),), loc=kernel.op.loc).result)
         for body in kernel.bodies:
             self._run_body(kernel.op, body, [owned.get(result) for result in kernel.op.results])
 

@@ -1,54 +1,77 @@
 """How long each kernel of a per-device program takes on a machine, with nothing else running.
 
-A kernel pays for its launch, and then takes the longer of its arithmetic and its reads and writes. Collectives that
-are launched together are one kernel, and take what `timing` says of their total size.
+A kernel that computes takes what its family's model says. Collectives that are launched together are one kernel, and
+take what `timing` says of their total size.
 """
 
 from __future__ import annotations
 
 import fnmatch
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from spmdsim.analysis.names import any_layer
 from spmdsim.cost import targets
-from spmdsim.cost.flops import flops, ragged_groups, vector_work
-from spmdsim.cost.fusion import FUSING, stored_bytes
-from spmdsim.cost.kernel_work import widest_operand, work_of
-from spmdsim.cost.kernels import HOST, LINKS, Kernel
-from spmdsim.cost.opaque import opaque_name
-from spmdsim.cost.targets.target import Price, TargetError
+from spmdsim.cost.flops import flops
+from spmdsim.cost.kernels.accesses import stored_bytes
+from spmdsim.cost.kernels.graph import FEWEST_IN_A_COMMAND_BUFFER, Kernels
+from spmdsim.cost.kernels.kernel import HOST, LINKS, Kernel
+from spmdsim.cost.kernels.models import heated, tensor_seconds
+from spmdsim.cost.kernels.models.attention import Attention, Declared
+from spmdsim.cost.kernels.models.matmuls import Convolution
+from spmdsim.cost.kernels.models.solvers import Fft, Solver
+from spmdsim.cost.kernels.models.work import Traffic, Work
+from spmdsim.cost.kernels.opaque import opaque_name
+from spmdsim.cost.targets.target import Price, Target, TargetError
 from spmdsim.cost.timing import Pattern, pattern
 from spmdsim.cost.topology import Placement
 from spmdsim.ir import Op, Value
-from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import PAIRWISE, Collective
 from spmdsim.sharding.groups import Groups
 
-_LIGHT = 1 << 18  # A kernel that moves fewer bytes is all launch, whatever it computes.
+
+@dataclass(frozen=True, slots=True)
+class _Timed(Work):
+    """A kernel whose time the user has given."""
+
+    given: float
+
+    def seconds(self, chip: Target) -> float:
+        return self.given
+
+    def is_measured(self, chip: Target) -> bool:
+        return True
 
 
 class Durations:
     """`guesses` names what could not be priced. `prices` are the user's, by the names of kernels."""
 
     def __init__(
-        self, placement: Placement, collectives: Iterable[Collective], prices: Mapping[str, Any] | None = None
+        self,
+        kernels: Kernels,
+        placement: Placement,
+        collectives: Iterable[Collective],
+        prices: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(prices, Mapping | None) or not all(isinstance(name, str) for name in prices or ()):
             raise TargetError("kernels= maps the names of kernels to their prices, as in {'flash_*': 2e-3}.")
-        self.placement, self.chip = placement, placement.target
+        self.placement = placement
+        self.chip = heated(placement.target, tensor_seconds(placement.target, kernels.works()))
         self.guesses: dict[str, None] = {}
         given = [(name, p if callable(p) else targets.price(p, name)) for name, p in (prices or {}).items()]
         self._prices = [*given, *self.chip.kernels]
         self._unused = dict.fromkeys(prices or ())
+        self._priced: dict[Kernel, Work] = {}
         self._kernel_flops: dict[Op, float] = {}
-        self._collectives: dict[Op, list[Collective]] = defaultdict(list)
+        self._collectives: dict[Value, list[Collective]] = defaultdict(list)
         for collective in collectives:
-            self._collectives[collective._op].append(collective)
+            self._collectives[kernels.counterpart(collective._op.result)].append(collective)
 
     @property
     def unpriced(self) -> tuple[str, ...]:
@@ -58,30 +81,29 @@ class Durations:
         self.guesses[f"{what} at {any_layer(op.loc.source)} {guess}"] = None
 
     def collectives(self, kernel: Kernel) -> list[Collective]:
-        return [c for op in kernel.ops for c in self._collectives.get(op, ())] if kernel.stream == LINKS else []
+        return [c for op in kernel.ops for c in self._collectives.get(op.result, ())] if kernel.stream == LINKS else []
+
+    def crosses_the_network(self, collective: Collective) -> bool:
+        return any(axis.name == "network" for axis in pattern_of(collective, self.placement).busiest)
 
     def flops(self, op: Op) -> float:
         """An opaque kernel's are known once it has been timed."""
         return self._kernel_flops.get(op) or flops(op)
 
-    def seconds(self, kernel: Kernel, stored: Collection[Value]) -> float:
-        """Without what its bodies take. `stored` has the values that the kernels of its block write."""
+    def work(self, kernel: Kernel) -> Work | None:
+        """What it was priced by, once it has been timed."""
+        return self._priced.get(kernel, kernel.work)
+
+    def seconds(self, kernel: Kernel) -> float:
+        """Without what its bodies take."""
         if kernel.stream == LINKS:
-            batch = self.collectives(kernel)
-            return pattern_of(batch[0], self.placement).seconds(sum(map(largest_array, batch))) if batch else 0.0
-        op, chip, traffic = kernel.op, self.chip, kernel.traffic
+            return collective_seconds(self.collectives(kernel), self.placement)
         if kernel.stream == HOST:
-            return self._transfer(op)
-        if op.name in MATMULS:
-            return self._matmul(kernel)
-        if op.name == "custom_call" and (name := opaque_name(op)):
-            return self._opaque(kernel, name)
-        if not traffic or (op.name == "select" and ragged_groups(op.result) > 1):
-            return 0.0
-        arithmetic = (
-            vector_work(kernel.ops, stored) / chip.vector_flops if traffic > _LIGHT and op.name in FUSING else 0
-        )
-        return chip.compute.startup + max(chip.memory_seconds(traffic) / chip.compute.fusion_efficiency, arithmetic)
+            return self._transfer(kernel.op)
+        work = kernel.work
+        if kernel.op.name == "custom_call" and (name := opaque_name(kernel.op)):
+            work = self._priced[kernel] = self._opaque(kernel.op, name, work or Work("", Traffic(0)))
+        return work.seconds(self.chip) if work else 0.0
 
     def _transfer(self, op: Op) -> float:
         link = self.chip.host
@@ -90,32 +112,20 @@ class Durations:
             return 0.0
         return link.latency + stored_bytes(op.result.type) / link.bandwidth
 
-    def _matmul(self, kernel: Kernel) -> float:
-        element = min((value.type.dtype for value in kernel.op.operands[:2]), key=self.chip.matmul_rate)
-        traffic = kernel.written + sum(size / ragged_groups(value) for value, size in kernel.reads.items())
-        return self.chip.matmul_seconds(flops(kernel.op), traffic, element) if traffic else 0.0
-
-    def _opaque(self, kernel: Kernel, name: str) -> float:
-        op, chip = kernel.op, self.chip
+    def _opaque(self, op: Op, name: str, work: Work) -> Work:
         if price := self._price(op, name):
             self._kernel_flops[op] = price.flops
-            traffic = kernel.traffic if price.bytes_accessed is None else price.bytes_accessed
-            return (
-                chip.matmul_seconds(price.flops, traffic, widest_operand(op))
-                if price.seconds is None
-                else price.seconds
-            )
-        work = work_of(op)
-        if work is None:
+            traffic = work.traffic if price.bytes_accessed is None else Traffic(price.bytes_accessed)
+            if price.seconds is None:
+                return Declared(work.dtype, traffic, price.flops)
+            return _Timed(work.dtype, traffic, price.seconds)
+        if isinstance(work, Attention | Declared | Solver):
+            self._kernel_flops[op] = work.flops * (work.batch if isinstance(work, Solver) else 1)
+        else:
             self.note(f"the kernel {name}", op, "is opaque: only its reads and writes count, until kernels= prices it")
-            return chip.compute.startup + chip.memory_seconds(kernel.traffic)
-        if work.guess:
+        if isinstance(work, Attention) and work.guess:
             self.note(f"the kernel {name}", op, work.guess)
-        self._kernel_flops[op] = work.flops
-        seconds = chip.matmul_seconds(work.flops, work.bytes_accessed or kernel.traffic, work.element)
-        if work.is_attention:
-            return max(seconds, work.flops / chip.matmul_rate(work.element) / chip.compute.attention_efficiency)
-        return seconds
+        return work
 
     def _price(self, op: Op, name: str) -> Price | None:
         """That of the first pattern that matches. A function is given one device's operands."""
@@ -129,6 +139,26 @@ class Durations:
             return price
         arrays = [jax.ShapeDtypeStruct(v.shape, v.type.numpy) for v in op.operands if v.type.is_tensor]
         return targets.price(price(*arrays), key)
+
+
+def launch_seconds(order: Sequence[Kernel], chip: Target) -> float:
+    """The host's time to launch a block's kernels. A long enough run of them is one command buffer, a CUDA graph."""
+    seconds = 0.0
+    launched = (kernel for kernel in order if kernel.work or kernel.stream == LINKS)
+    for can_be_buffered, run in itertools.groupby(launched, _can_be_buffered):
+        count = len(list(run))
+        is_buffered = can_be_buffered and count >= FEWEST_IN_A_COMMAND_BUFFER
+        seconds += chip.compute.command_buffer_launch if is_buffered else count * chip.compute.launch
+    return seconds
+
+
+def _can_be_buffered(kernel: Kernel) -> bool:
+    return not (kernel.stream == LINKS or kernel.bodies or isinstance(kernel.work, Convolution | Fft | Solver))
+
+
+def collective_seconds(batch: Sequence[Collective], placement: Placement) -> float:
+    """For one launch of them all."""
+    return pattern_of(batch[0], placement).seconds(sum(map(largest_array, batch))) if batch else 0.0
 
 
 def pattern_of(collective: Collective, placement: Placement) -> Pattern:

@@ -10,6 +10,7 @@ all-reduce.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
 from collections import Counter, defaultdict
@@ -24,7 +25,8 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.cost.durations import Durations, largest_array, pattern_of
 from spmdsim.cost.events import seconds_by
-from spmdsim.cost.kernels import COMPUTE, HOST, LINKS
+from spmdsim.cost.kernels.graph import kernels_of
+from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS
 from spmdsim.cost.memory import Memory, memory
 from spmdsim.cost.schedule import Schedule
 from spmdsim.cost.targets import Target, TargetLike
@@ -67,7 +69,7 @@ class Cost:
         return self.schedule.busy[COMPUTE]
 
     def by(self, key: str) -> dict[str, float]:
-        """`compute_seconds` for each "line", "scope" or "dtype", longest first."""
+        """`compute_seconds` for each "line", "scope", "dtype", "family" or "op", longest first."""
         return seconds_by((event for event in self.schedule.events if event.stream == COMPUTE), key)
 
     @property
@@ -93,6 +95,18 @@ class Cost:
     def seconds_overlapped(self) -> float:
         """The step if all of it does."""
         return max(self.schedule.busy.values())
+
+    @functools.cached_property
+    def unmeasured(self) -> dict[str, float]:
+        """The seconds of the step that are priced by models which were not measured on this chip, by their family."""
+        events = (event for event in self.schedule.events if not event.is_measured)
+        waits = (e if e.stream == COMPUTE else dataclasses.replace(e, seconds=e.exposed) for e in events)
+        return {family: seconds for family, seconds in seconds_by(waits, "family").items() if seconds}
+
+    @property
+    def measured_share(self) -> float:
+        """The share of the step that is priced by models which were fitted to this chip's own times."""
+        return max(1 - sum(self.unmeasured.values()) / self.step_seconds, 0.0) if self.step_seconds else 1.0
 
     @property
     def flops(self) -> float:
@@ -221,14 +235,23 @@ class Cost:
                 | {"exposed": self.exposed_of(c)}
                 for c in self.collectives
             ],
+            "measured_share": self.measured_share,
+            "unmeasured": self.unmeasured,
             "unpriced": list(self.unpriced),
         }
 
     def __repr__(self) -> str:
         lines = [f"Estimate for each device on {self.placement}"]
-        for label, rows in {**self._time_rows(), **self._memory_rows(), "not priced": self.unpriced}.items():
+        doubts = {"trust": [self._trust()], "not priced": self.unpriced}
+        for label, rows in (self._time_rows() | self._memory_rows() | doubts).items():
             lines += [f"  {label if index == 0 else '':15}{row}" for index, row in enumerate(rows)]
         return "\n".join(lines)
+
+    def _trust(self) -> str:
+        shares = {family: seconds / self.step_seconds for family, seconds in self.unmeasured.items()}
+        rest = ", ".join(f"{family} {share:.0%}" for family, share in list(shares.items())[:_SHOWN] if share >= 0.005)
+        measured = f"{self.measured_share:.0%} of the step is priced by models measured on this chip"
+        return f"{measured}; not measured: {rest}" if rest else measured
 
     def _time_rows(self) -> dict[str, Sequence[str]]:
         sent = f"{format_bytes(self.bytes_sent)} sent in {counted(sum(c.runs for c in self.collectives), 'collective')}"
@@ -269,7 +292,7 @@ class Cost:
     def _verdict(self) -> str:
         room, margin = format_bytes(self.target.memory), format_bytes(abs(self.margin))
         verdict = f"fits in {room} with {margin} to spare" if self.fits else f"DOES NOT FIT in {room}, by {margin}"
-        return verdict + ", a close call" * self.is_close_call
+        return f"{verdict}, a close call" if self.is_close_call else verdict
 
     def _memory_rows(self) -> dict[str, Sequence[str]]:
         alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -317,7 +340,7 @@ def priced(
 ) -> Cost:
     """The cost of one `finished` form of a prediction, whichever back end made it."""
     listed = collectives(finished.partitioned.module)
-    durations = Durations(placed, listed, kernels)
+    durations = Durations(kernels_of(finished), placed, listed, kernels)
     schedule = Schedule(finished, durations)
     return Cost(placed, listed, schedule, durations.unpriced, prediction, finished, model_flops)
 

@@ -10,6 +10,8 @@ from spmdsim.errors import InputError
 from spmdsim.records.collective import Collective
 from spmdsim.records.source import Source
 
+KEYS = ("line", "scope", "dtype", "family", "op")
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -29,6 +31,14 @@ class Event:
     collectives: tuple[Collective, ...] = ()
     dtype: str = ""
     """The element type that it computes in, such as "bf16". For a matmul it is that of the operands."""
+    family: str = ""
+    """The model that priced it, such as "matmuls"."""
+    is_measured: bool = False
+    """Whether that model was fitted to times from this chip."""
+
+    @property
+    def op(self) -> str:
+        return self.name
 
     @property
     def line(self) -> str:
@@ -55,9 +65,9 @@ def line_of(source: Source) -> str:
 
 
 def seconds_by(events: Iterable[Event], key: str) -> dict[str, float]:
-    """The time of all their runs for each "line", "scope" or "dtype", longest first."""
-    if key not in ("line", "scope", "dtype"):
-        raise InputError(f"Time cannot be split by {key!r}. Choose line, scope or dtype.")
+    """The time of all their runs for each value of one of the `KEYS`, longest first."""
+    if key not in KEYS:
+        raise InputError(f"Time cannot be split by {key!r}. Choose {', '.join(KEYS[:-1])} or {KEYS[-1]}.")
     totals: dict[str, float] = defaultdict(float)
     for event in events:
         totals[getattr(event, key)] += event.seconds * event.runs

@@ -7,17 +7,12 @@ and an op that only moves data has none. An opaque kernel's count is unknown.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import ELEMENTWISE, contracted_dims
 
 _VIEWS = frozenset({"transpose", "reshape", "convert"})
-_COSTLY = frozenset(
-    {"divide", "remainder", "exponential", "exponential_minus_one", "log", "log_plus_one", "logistic", "power"}
-    | {"tanh", "sine", "cosine", "tan", "atan2", "sqrt", "rsqrt", "cbrt", "chlo.erf"}
-)
-_INSTRUCTIONS = 16  # For one of those: an assumption, between a division's few and a logarithm's two dozen.
 
 
 def ragged_groups(value: Value) -> int:
@@ -91,17 +86,3 @@ def flops(op: Op) -> float:
     """Those of the op itself: not of a loop's body, and none for an opaque kernel."""
     count = _COUNTS.get(op.name)
     return count(op) if count else 0
-
-
-def vector_work(roots: Iterable[Op], stored: Collection[Value]) -> float:
-    """The instructions of a kernel that ends in `roots`, and computes all that they need from `stored` values."""
-    pending = list(roots)
-    seen, total = set(pending), 0.0
-    while pending:
-        op = pending.pop()
-        total += flops(op) * (_INSTRUCTIONS if op.name in _COSTLY else 1)
-        for value in op.operands:
-            if value.op and value.op not in seen and value not in stored:
-                seen.add(value.op)
-                pending.append(value.op)
-    return total

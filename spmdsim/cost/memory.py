@@ -14,8 +14,10 @@ from spmdsim.analysis.names import argument_names
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.buffers import Assignment
 from spmdsim.cost.events import line_of
-from spmdsim.cost.fusion import is_relabelling, stored_bytes
-from spmdsim.cost.kernels import kernels_of
+from spmdsim.cost.kernels.accesses import stored_bytes
+from spmdsim.cost.kernels.fusion import is_relabelling
+from spmdsim.cost.kernels.graph import kernels_of
+from spmdsim.cost.kernels.in_place import IN_PLACE
 from spmdsim.cost.ordering import frugal_orders
 from spmdsim.cost.overlap import Moments, one_at_a_time
 from spmdsim.errors import InputError
@@ -69,7 +71,7 @@ class Memory:
     @cached_property
     def largest(self) -> tuple[LiveValue, ...]:
         """Every value that is alive at the peak, largest first."""
-        arguments = self._prediction.partitioned.module.main.body.args
+        arguments = kernels_of(self._prediction).module.main.body.args
         names = dict(zip(arguments, argument_names(self._prediction), strict=True))
         results, found = set(self._assignment.results), []
         for buffer in self._assignment.buffers:
@@ -110,9 +112,9 @@ class Memory:
 
 def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = None) -> Memory:
     """Under a schedule for each block. Without one, nothing overlaps and the order is the one that needs least."""
-    kernels, body = kernels_of(prediction), prediction.partitioned.module.main.body
+    kernels = kernels_of(prediction)
+    body, donated = kernels.module.main.body, kernels.donated
     moments = moments or {block: one_at_a_time(order) for block, order in frugal_orders(prediction).items()}
-    donated = _donated(prediction) - kernels.on_host
     lends_results = kernels.platform != "gpu" or prediction.options.behaviours.results_hold_temporaries
     assignment = Assignment(kernels, moments, donated, lends_results)
     table = _POINTER * len(body.returns) if len(body.returns) > 1 else 0
@@ -145,19 +147,6 @@ def _total(values: Iterable[Value]) -> int:
     return sum(stored_bytes(value.type) for value in values)
 
 
-def _donated(prediction: Prediction) -> set[Value]:
-    """A donation is of use only if some result can take the buffer: one whose shard is as large."""
-    body = prediction.partitioned.module.main.body
-    takers = Counter(stored_bytes(value.type) for value in body.returns)
-    donated = set()
-    for argument, attrs in zip(body.args, prediction.program.module.main.arg_attrs, strict=False):
-        size = stored_bytes(argument.type)
-        if (attrs.get("jax.buffer_donor") or "tf.aliasing_output" in attrs) and takers[size]:
-            takers[size] -= 1
-            donated.add(argument)
-    return donated
-
-
 def _live(name: str, value: Value, source: Source, role: str) -> LiveValue:
     return LiveValue(name, repr(value), stored_bytes(value.type), source, role)
 
@@ -168,8 +157,16 @@ def _described(value: Value, arguments: Mapping[Value, str], role: str) -> LiveV
         name = f"copy of {arguments[value]}" if value in arguments else "loop carry"
         return _live(name, value, value.op.loc.source if value.op else Source(), role)
     if op.name == "copy":
-        return _live(f"copy of {arguments[op.operands[0]]} in another layout", value, op.loc.source, role)
+        return _live(_copy_name(op, arguments), value, op.loc.source, role)
     return _live(op.name, value, op.loc.source, role)
+
+
+def _copy_name(copy: Op, arguments: Mapping[Value, str]) -> str:
+    source = copy.operands[0]
+    while source.op and is_relabelling(source.op):
+        source = source.op.operands[0]
+    name = arguments.get(source) or (source.op.name if source.op else "loop carry")
+    return f"copy of {name}" if IN_PLACE in copy.attrs else f"copy of {name} in another layout"
 
 
 def _maker(value: Value) -> Op | None:

@@ -14,8 +14,9 @@ from collections.abc import Iterable
 
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.remembered import remembered
-from spmdsim.cost.fusion import stored_bytes
-from spmdsim.cost.kernels import Graph, Kernel, kernels_of
+from spmdsim.cost.kernels.accesses import stored_bytes
+from spmdsim.cost.kernels.graph import Graph, kernels_of
+from spmdsim.cost.kernels.kernel import Kernel
 from spmdsim.ir import Block, Value
 
 

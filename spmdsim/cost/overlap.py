@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from spmdsim.cost.kernels import COMPUTE, HOST, LINKS, Kernel
+from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS, Kernel
 
 Moments = list[tuple[Kernel, bool]]
 """Each kernel twice, in the order of time: with True as it begins, and with False as it ends."""

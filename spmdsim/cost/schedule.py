@@ -18,19 +18,20 @@ from typing import NamedTuple
 
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import chrome_trace
-from spmdsim.cost.durations import Durations
+from spmdsim.cost.durations import Durations, launch_seconds
 from spmdsim.cost.events import Event, Loop
-from spmdsim.cost.kernel_work import widest_operand
-from spmdsim.cost.kernels import COMPUTE, HOST, LINKS, Kernel, kernels_of
-from spmdsim.cost.opaque import opaque_name
+from spmdsim.cost.kernels.graph import kernels_of
+from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS, Kernel
+from spmdsim.cost.kernels.opaque import opaque_name
 from spmdsim.cost.ordering import frugal_orders
 from spmdsim.cost.overlap import Moments, Overlap, overlap
 from spmdsim.ir import Block, Op
 from spmdsim.ir.loops import trip_count
-from spmdsim.ir.ops import MATMULS
 from spmdsim.records.reason import op_name
 from spmdsim.records.units import format_seconds
 from spmdsim.records.wording import action
+
+_FAMILIES = {COMPUTE: "launches", LINKS: "collectives", HOST: "offloading"}
 
 
 class _Timed(NamedTuple):
@@ -48,8 +49,7 @@ class Schedule:
 
     def __init__(self, prediction: Prediction, durations: Durations) -> None:
         self._durations = durations
-        self._main = prediction.partitioned.module.main.body
-        self._stored = kernels_of(prediction).stored
+        self._main = kernels_of(prediction).module.main.body
         self._timed: dict[Block, _Timed] = {}
         for block, order in frugal_orders(prediction).items():
             self._timed[block] = self._time(block, order)
@@ -73,7 +73,7 @@ class Schedule:
         for timed, kernel, start, _ in self._walk(self._main, 0.0, 1):
             if kernel.op.name == "while" and (iterations := timed.bodies[kernel][1][1]):
                 start += timed.durations[kernel]
-                each = sum(self._timed[body].times.seconds for body in kernel.bodies)
+                each = sum(self._timed[body].times.seconds for body, times in timed.bodies[kernel] if times)
                 found.append(Loop(start, each, iterations, kernel.op.loc.source))
         return tuple(sorted(found, key=lambda loop: loop.start))
 
@@ -86,8 +86,10 @@ class Schedule:
         return f"Schedule({len(self.events):,} events in {format_seconds(self.seconds)}, of which {waiting} exposed)"
 
     def _time(self, block: Block, order: list[Kernel]) -> _Timed:
-        durations = {kernel: self._durations.seconds(kernel, self._stored) for kernel in order}
+        durations = {kernel: self._durations.seconds(kernel) for kernel in order}
         bodies = {kernel: self._bodies(kernel) for kernel in order if kernel.bodies}
+        for kernel in bodies:
+            durations[kernel] += self._waiting_for_launches(kernel, bodies[kernel])
         flops = sum(map(self._durations.flops, block.ops))
         busy: Counter[str] = Counter()
         for kernel, seconds in durations.items():
@@ -104,12 +106,20 @@ class Schedule:
             busy.update(inside)
         return _Timed(overlap(order, whole, occupies), durations, bodies, busy, flops)
 
+    def _waiting_for_launches(self, kernel: Kernel, bodies: list[tuple[Block, int]]) -> float:
+        """A loop's iteration is no shorter than the host's time to launch it. That time counts as the loop's own."""
+        body, iterations = bodies[-1]
+        timed = self._timed[body]
+        launching = launch_seconds(list(timed.durations), self._durations.chip) if kernel.op.name == "while" else 0
+        return iterations * max(launching - timed.times.seconds, 0)
+
     def _bodies(self, kernel: Kernel) -> list[tuple[Block, int]]:
         """The blocks that a loop, a conditional or a call runs, and how often."""
         if kernel.op.name != "while":
             return [(max(kernel.bodies, key=lambda body: self._timed[body].times.seconds), 1)]
         iterations = self._iterations(kernel.op)
-        return [(kernel.bodies[0], iterations + 1), (kernel.bodies[1], iterations)]
+        tests = 0 if trip_count(kernel.op) is not None else iterations + 1  # XLA counts a known length on the host.
+        return [(kernel.bodies[0], tests), (kernel.bodies[1], iterations)]
 
     def _iterations(self, loop: Op) -> int:
         iterations = trip_count(loop)
@@ -133,5 +143,11 @@ class Schedule:
         else:
             name = "host transfer" if kernel.stream == HOST else opaque_name(op) or op_name(op.name)
         exposed = timed.times.exposed.get(kernel, 0.0)
-        dtype = widest_operand(op) if op.name in MATMULS or not op.results else op.result.type.dtype
-        return Event(name, kernel.stream, start, timed.durations[kernel], exposed, runs, op.loc.source, batch, dtype)
+        work, chip = self._durations.work(kernel), self._durations.chip
+        family = work.family if work else _FAMILIES[kernel.stream]
+        if batch and self._durations.crosses_the_network(batch[0]):
+            family = "the network"
+        is_measured = work.is_measured(chip) if work else family in chip.measured
+        dtype = work.dtype if work else next((value.type.dtype for value in op.results), "")
+        seconds, source = timed.durations[kernel], op.loc.source
+        return Event(name, kernel.stream, start, seconds, exposed, runs, source, batch, dtype, family, is_measured)

@@ -21,7 +21,7 @@ from spmdsim._util import logs
 from spmdsim.compiler import versions
 from spmdsim.compiler.options import PLATFORMS, Options
 from spmdsim.compiler.simplify import gspmd
-from spmdsim.cost.fusion import stored_bytes
+from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.errors import Error, InputError
 from spmdsim.frontend.hlo import named
 from spmdsim.ir import Type, Value, hlo_text, tensor

@@ -148,7 +148,7 @@ def test_flops_and_the_roofline_range():
     plan = spmdsim.predict(jnp.dot, on.arg((8192, 4096), None, "x", dtype=BF16), on.arg((4096, 2048), "x", dtype=BF16))
     cost = plan.cost(at_peak("tpu-v5e"))
     assert cost.flops == 2 * 8192 * 1024 * 2048
-    assert cost.compute_seconds == pytest.approx(cost.flops / 1.97e14)
+    assert cost.compute_seconds == pytest.approx(cost.flops / 1.97e14, rel=0.01)
     assert cost.seconds == cost.compute_seconds + cost.communication_seconds
     assert cost.seconds_overlapped == cost.communication_seconds > cost.compute_seconds
     assert cost.bytes_sent == 2 * (2 * 8192 * 2048) * 3 // 4
@@ -163,7 +163,7 @@ def test_utilization_counts_replicated_work_and_mfu_does_not():
     square = On(x=4).arg((8192, 8192), dtype=BF16)
     plan = spmdsim.predict(jnp.dot, square, square)
     cost = plan.cost(at_peak("tpu-v5e"), model_flops=2 * 8192**3)
-    assert (cost.utilization, cost.mfu) == pytest.approx((1, 1 / 4))
+    assert (cost.utilization, cost.mfu) == pytest.approx((1, 1 / 4), rel=0.001)
     assert "100% of the peak bf16 FLOP/s; MFU 25%" in str(cost)
     assert plan.cost().mfu is None and plan.cost().utilization < 1
 
@@ -204,10 +204,10 @@ def test_a_loop_multiplies_its_body():
 
 def test_what_cannot_be_priced_is_named():
     def solve(a):
-        return lax.while_loop(lambda a: a.sum() < 9, lambda a: a + 1, jnp.linalg.cholesky(a))
+        return lax.while_loop(lambda a: a.sum() < 9, lambda a: a + 1, jax.scipy.linalg.hessenberg(a))
 
     cost = spmdsim.predict(solve, On(x=4).arg((8, 4, 4), "x")).cost()
-    assert "lapack_spotrf" in cost.unpriced[0]
+    assert "lapack_sgehrd" in cost.unpriced[0]
     assert "unknown number of times" in cost.unpriced[1]
     assert all("test_cost.py:" in line and line in str(cost) for line in cost.unpriced)
 

@@ -52,7 +52,7 @@ def test_a_loop_is_listed_once_and_counted_each_time():
     cost = spmdsim.predict(lambda h, ws: lax.scan(lambda h, w: (layer(h, w), None), h, ws)[0], ROWS, stack).cost("h100")
     (loop,), (gather,) = cost.schedule.loops, [event for event in cost.schedule.events if event.collectives]
     assert loop.iterations == gather.runs == 6
-    assert 6 * loop.seconds == pytest.approx(cost.step_seconds, rel=0.01)
+    assert 6 * loop.seconds == pytest.approx(cost.step_seconds, rel=0.03)
 
 
 def test_what_a_scan_offloads_takes_time():

@@ -61,15 +61,36 @@ def test_a_file_changes_only_what_it_names(tmp_path):
     assert (mine.network.latency, mine.link, mine.flops) == (base.network.latency, base.link, base.flops)
 
 
-def test_rates_follow_the_element_type():
-    h100 = targets.load("H100")
-    assert [h100.matmul_rate(t) for t in ("f16", "f8E4M3FN", "ui8", "f32", "complex<f32>")] == [
-        9.9e14,
-        2e15,
-        2e15,
-        5e14,
-        9.9e14,
-    ]
+@pytest.mark.parametrize(
+    ("name", "element", "rate"),
+    [
+        ("H100", "f16", 9.9e14),
+        ("h100", "f8E4M3FN", 2e15),
+        ("h100", "ui8", 2e15),
+        ("h100", "complex<f32>", 5e14),
+        ("h100", "complex<f64>", 6.7e13),
+        ("h100", "i32", 3.3e13),  # on the vector units
+        ("b200", "f64", 3.7e13),  # likewise
+        ("a100", "f8E5M2", 3.1e14),  # widened
+        ("tpu-v5e", "f32", 1.97e14),  # rounded
+    ],
+)
+def test_rates_follow_the_element_type(name, element, rate):
+    assert targets.load(name).matmul_rate(element) == rate
+
+
+def test_a_gpu_has_the_measured_kernels_unless_its_file_says_otherwise(tmp_path):
+    mine = targets.load(write(tmp_path, f'platform = "gpu"\n{OWN}[compute]\nstartup = 1e-5'))
+    assert (mine.compute.startup, mine.compute.solvers) == (1e-5, targets.load("h100").compute.solvers)
+    assert mine.measured == ()
+
+
+def test_the_corrections_of_format_1_are_taken_out(tmp_path):
+    old = 'base = "h100"\n[compute]\nstartup = 6.3e-6\nfusion_efficiency = 0.74\nmemory_efficiency = 0.8'
+    compute = targets.load(write(tmp_path, old)).compute
+    assert (compute.startup, compute.memory_efficiency) == pytest.approx((3e-6, 0.8))
+    with pytest.raises(spmdsim.Error, match="Upgrade spmdsim"):
+        targets.load(write(tmp_path, f"format = 3\n{old}"))
 
 
 @pytest.mark.parametrize(

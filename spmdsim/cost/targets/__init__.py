@@ -28,13 +28,16 @@ import tomli_w
 
 from spmdsim._util import files
 from spmdsim._util.settings import settings
-from spmdsim.cost.targets.tables import parse_shape, price, target_of
+from spmdsim.cost.targets.tables import parse_shape, platform_of, price, target_of
 from spmdsim.cost.targets.target import Link, Target, TargetError
 
 __all__ = ["DEFAULT", "Link", "Target", "TargetError", "TargetLike", "load", "names", "parse", "parse_shape", "price"]
 
 DEFAULT = "tpu-v5e"
 _ALIASES = {"tpu-v4p": "tpu-v4", "trillium": "tpu-v6e", "ironwood": "tpu-7x", "tpu7x": "tpu-7x"}
+FORMAT = 2
+_MEASURED_GPU = "h100"
+_LAUNCHES_IN_FORMAT_1 = 2.1
 _LARGEST_FILE = 1 << 20
 
 
@@ -73,21 +76,26 @@ def parse(text: str, where: str) -> Target:
     except (ValueError, RecursionError) as error:
         raise TargetError(f"{where} is not valid TOML: {error}. docs/cost.md shows a target file.") from None
     try:
-        return _from_table({"name": Path(where).stem} | table)
+        return _from_table({"name": Path(where).stem} | _migrated(table, where))
     except TargetError as error:
         raise TargetError(f"{where}: {error}") from None
 
 
-def to_toml(base: str, tables: Mapping[str, Mapping[str, Any]], source: str) -> str:
-    """A file that changes these figures of the built-in target `base`, to three digits, and cites their `source`."""
-    cited = ", ".join(f"{name}.{key}" for name, table in tables.items() for key in table)
-    return tomli_w.dumps({"base": base, **_rounded(tables), "sources": {cited: source}})
+def to_toml(base: str, tables: Mapping[str, Any], sources: Mapping[str, str]) -> str:
+    """A file that changes these figures of the built-in target `base`, to three digits."""
+    return tomli_w.dumps({"format": FORMAT, "base": base, **_rounded(tables), "sources": sources})
+
+
+def cited(tables: Mapping[str, Any], source: str) -> dict[str, str]:
+    """The entry of `[sources]` for these figures."""
+    keys = (f"{name}.{key}" for name, table in tables.items() if isinstance(table, Mapping) for key in table)
+    return {", ".join(keys): source}
 
 
 def _rounded(figures: Any) -> Any:
     if isinstance(figures, Mapping):
         return {str(key): _rounded(value) for key, value in figures.items()}
-    return float(f"{figures:.3g}")
+    return float(f"{figures:.3g}") if isinstance(figures, float) else figures
 
 
 def _built_in_name(text: str) -> str | None:
@@ -120,16 +128,29 @@ def _from_table(table: dict[str, Any]) -> Target:
     if "base" in table:
         if (base := table.pop("base")) not in names():
             raise TargetError(f"base is {base!r}. It must be {_listed(names())}.")
-        table = _merged(_built_in_table(base), table)
+        table = merged(_built_in_table(base), table)
+    if platform_of(table) == "gpu":  # XLA's kernels are much the same on every GPU.
+        table = merged({"compute": _built_in_table(_MEASURED_GPU)["compute"]}, table)
     return target_of(table)
 
 
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+def _migrated(table: dict[str, Any], where: str) -> dict[str, Any]:
+    """Format 1 had a `fusion_efficiency`, and with it a longer start, to make up for kernels that are now counted."""
+    version = table.pop("format", 1)
+    files.check_version(version if type(version) is int else 0, FORMAT, where)
+    compute = table.get("compute")
+    was_corrected = version == 1 and isinstance(compute, dict) and compute.pop("fusion_efficiency", None)
+    if was_corrected and isinstance(table["compute"].get("startup"), float):
+        table["compute"]["startup"] /= _LAUNCHES_IN_FORMAT_1
+    return table
+
+
+def merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    found = dict(base)
     for key, value in changes.items():
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both else value
-    return merged
+        found[key] = merged(base[key], value) if both else value
+    return found
 
 
 def _listed(words: Iterable[str]) -> str:

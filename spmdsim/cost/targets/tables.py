@@ -10,18 +10,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from spmdsim.cost.targets.target import (
-    MEASURED_KINDS,
-    ByElement,
-    Compute,
-    Figure,
-    FigureOrZero,
-    Link,
-    Price,
-    Table,
-    Target,
-    TargetError,
-)
+from spmdsim.cost.targets.compute import ByElement, Compute, Figure, FigureOrZero, Table
+from spmdsim.cost.targets.target import MEASURED_KINDS, Link, Price, Target, TargetError
 
 _MOST_CHIPS = 1 << 24
 _Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -33,6 +23,7 @@ class _Chip(Table, frozen=True):
     memory_bandwidth: Figure
     flops: ByElement
     vector_flops: Figure = math.inf
+    cache: FigureOrZero = 0.0
     device_kind: str = ""
 
 
@@ -66,7 +57,8 @@ class _File(Table, frozen=True):
     chip: _Chip
     links: _Links
     platform: Literal["gpu", "tpu"] | None = None
-    compute: Compute = Compute()
+    measured: tuple[str, ...] = ()
+    compute: Compute = msgspec.field(default_factory=Compute)
     cores: _Link | None = None
     network: _Link | None = None
     host: _Host | None = None
@@ -86,7 +78,7 @@ def target_of(table: dict[str, Any]) -> Target:
         raise TargetError("chip.flops has no rate for bf16. Add it.")
     return Target(
         name=str(file.name),
-        platform=file.platform or ("gpu" if links.kind == "switch" else "tpu"),
+        platform=platform_of(table),
         memory=int(chip.memory),
         memory_bandwidth=chip.memory_bandwidth,
         flops=tuple(flops.items()),
@@ -100,10 +92,18 @@ def target_of(table: dict[str, Any]) -> Target:
         cores=file.cores.link() if file.cores else None,
         device_kind=chip.device_kind,
         vector_flops=chip.vector_flops,
+        cache=chip.cache,
+        measured=file.measured,
         compute=file.compute,
         kernels=tuple((name, price(given, name)) for name, given in file.kernels.items()),
         sources=tuple((key, str(source)) for key, source in file.sources.items()),
     )
+
+
+def platform_of(table: dict[str, Any]) -> str:
+    """Of a file that may not have been checked yet. Devices on a switch are GPUs, unless it says otherwise."""
+    is_switch = isinstance(links := table.get("links"), dict) and links.get("kind") == "switch"
+    return str(table.get("platform") or ("gpu" if is_switch else "tpu"))
 
 
 def parse_shape(shape: str | Iterable[int]) -> tuple[int, ...]:

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import re
-from typing import Annotated, Literal
 
-import msgspec
 import numpy as np
 
+from spmdsim.cost.targets.compute import Compute, FigureOrZero, Table
 from spmdsim.errors import Error
 
 MEASURED_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 Shares = tuple[tuple[str, float], ...]
-Figure = Annotated[float, msgspec.Meta(ge=1e-15, le=1e30)]  # Wide enough for any machine, and no product overflows.
-FigureOrZero = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
-ByElement = Figure | dict[Literal["bf16", "f16", "f32", "f64", "f8", "f4", "i4", "i8", "i16", "i32", "i64"], Figure]
-
-
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A table of a target's file."""
+_WIDENED = {"f16": "bf16", "f4": "f8", "f8": "bf16", "i4": "i8", "i8": "bf16"}
+"""What XLA converts a type to, on a chip that cannot multiply it."""
 
 
 class TargetError(Error):
@@ -49,18 +44,6 @@ class Link:
 def ramped(seconds: float, ramp: float) -> float:
     """A pipeline must fill and drain. With the best size of chunk, that takes time as the root of the work."""
     return seconds + math.sqrt(ramp * seconds)
-
-
-class Compute(Table, frozen=True):
-    """How near kernels come to the chip's peaks, and what each pays to start. The defaults are an ideal chip's."""
-
-    startup: FigureOrZero = 0.0
-    memory_efficiency: Figure = 1.0
-    matmul_startup: FigureOrZero = 0.0
-    matmul_ramp: FigureOrZero = 0.0
-    matmul_efficiency: ByElement = 1.0
-    attention_efficiency: Figure = 1.0
-    fusion_efficiency: Figure = 1.0  # The bytes that our kernels move, as a share of those that the compiler's do.
 
 
 class Price(Table, frozen=True):
@@ -94,22 +77,37 @@ class Target:
     vector_flops: float = math.inf  # Simple elementwise operations a second.
     compute: Compute = dataclasses.field(default_factory=Compute, hash=False)
     kernels: tuple[tuple[str, Price], ...] = ()
+    cache: float = 0.0  # The bytes of a GPU's L2.
+    measured: tuple[str, ...] = ()  # The families of kernels whose figures were fitted to this chip's own times.
+
+    @property
+    def fma_rate(self) -> float:
+        """Operations a second of the vector units, in multiply-adds of f32."""
+        return 2 * self.vector_flops if self.vector_flops < math.inf else self.matmul_rate("bf16") / 16
 
     def matmul_rate(self, element: str) -> float:
-        """Operations a second on an element type such as "f8E4M3FN"; the bf16 rate where the target lists none."""
-        return _for_element(self.flops, element)
+        """Real operations a second on an element type such as "f8E4M3FN".
+
+        A narrow type that the chip lacks is widened, and a wide one goes to the vector units. A TPU rounds f32 to bf16.
+        """
+        rates, name = dict(self.flops), _real_format(element)
+        while name not in rates and name in _WIDENED:
+            name = _WIDENED[name]
+        if name == "f32" and self.platform == "tpu":
+            return rates.get(name, rates["bf16"])
+        return rates.get(name) or self.fma_rate / {"f32": 1, "f64": 2, "i64": 8}.get(name, 2)
+
+    def has_rate(self, element: str) -> bool:
+        return element == "f16" or _real_format(element) in dict(self.flops)
+
+    def matmul_efficiency(self, element: str) -> float:
+        shares = self.compute.matmul_efficiency
+        if not isinstance(shares, dict):
+            return shares
+        return shares.get(number_format(element)) or shares.get("bf16", 1.0)  # type: ignore[call-overload,no-any-return]
 
     def memory_seconds(self, size: float) -> float:
         return size / (self.memory_bandwidth * self.compute.memory_efficiency)
-
-    def matmul_seconds(self, flops: float, size: float, element: str) -> float:
-        """The longer of its arithmetic and of moving `size` bytes."""
-        share = self.compute.matmul_efficiency
-        rate = self.matmul_rate(element) * (
-            _for_element(tuple(share.items()), element) if isinstance(share, dict) else share
-        )
-        arithmetic = ramped(flops / rate, self.compute.matmul_ramp)
-        return self.compute.matmul_startup + max(arithmetic, self.memory_seconds(size))
 
     def wraps(self, shape: tuple[int, ...]) -> tuple[bool, ...]:
         """Which axes of a slice of this shape are closed into rings."""
@@ -120,6 +118,13 @@ class Target:
         return (self.wraparound == "always",) * len(shape)
 
 
-def _for_element(figures: Shares, element: str) -> float:
-    table, family = dict(figures), re.match(r"bf16|[fi]\d+|", element.removeprefix("u"))
-    return table.get(family.group() if family else "", table.get("bf16", 1.0))
+@functools.cache
+def number_format(element: str) -> str:
+    """The name by which a target knows an element type: "f8E4M3FN" is "f8", and "ui8" is "i8"."""
+    family = re.match(r"bf16|[fi]\d+", element.removeprefix("u"))
+    other = {"complex<f32>": "c64", "complex<f64>": "c128", "i1": "i8", "i2": "i4", "f6": "f8"}
+    return other.get(name := family[0] if family else element, name)
+
+
+def _real_format(element: str) -> str:
+    return {"c64": "f32", "c128": "f64"}.get(name := number_format(element), name)

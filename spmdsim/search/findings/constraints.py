@@ -16,7 +16,7 @@ from spmdsim.analysis.explain.reshards import Reshard, reshards
 from spmdsim.analysis.names import axes_of, folded
 from spmdsim.analysis.op_names import called
 from spmdsim.cost.flops import flops
-from spmdsim.cost.fusion import stored_bytes
+from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import Collective

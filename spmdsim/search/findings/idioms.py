@@ -11,7 +11,7 @@ import numpy as np
 from spmdsim.analysis.names import axes_of
 from spmdsim.analysis.op_names import CALLBACK, called
 from spmdsim.cost.flops import flops
-from spmdsim.cost.fusion import stored_bytes
+from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.ir import Location, Op, Value
 from spmdsim.ir.ops import MATMULS, POINTWISE, splat_of
 from spmdsim.records.collective import Collective

@@ -12,8 +12,8 @@ from functools import lru_cache, partial
 
 from spmdsim.analysis.names import axes_of
 from spmdsim.cost.flops import flops
-from spmdsim.cost.fusion import stored_bytes
-from spmdsim.cost.kernels import kernels_of
+from spmdsim.cost.kernels.accesses import stored_bytes
+from spmdsim.cost.kernels.graph import kernels_of
 from spmdsim.cost.memory import memory
 from spmdsim.ir import Op, Type, Value
 from spmdsim.ir.ops import MATMULS

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spmdsim.analysis.explain.reshards import Reshard, reshards
 from spmdsim.analysis.names import axes_of, folded
 from spmdsim.compiler.driver import optimized
-from spmdsim.cost.fusion import stored_bytes
+from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.cost.memory import memory
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.dataflow import edges, has_effect

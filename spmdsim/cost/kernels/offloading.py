@@ -9,8 +9,8 @@ host too. So a scan that offloads a residual has its whole stack there:
 
 from __future__ import annotations
 
-from spmdsim.cost.fusion import is_relabelling
-from spmdsim.cost.opaque import PLACEMENT, target_of
+from spmdsim.cost.kernels.fusion import is_relabelling
+from spmdsim.cost.kernels.opaque import PLACEMENT, target_of
 from spmdsim.ir import NO_ATTRS, Block, Module, Op, Value
 
 _HOST = ("pinned_host", "unpinned_host")

@@ -1,0 +1,193 @@
+"""Matmuls and convolutions: their arithmetic at the rate of their element type, beside their memory traffic.
+
+Tensor cores work on tiles, so a short side is padded. They load 16 bytes at a time, and if an array's rows are no
+multiple of that, as with a vocabulary of 50,257, a far slower kernel is used.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from spmdsim.cost.flops import flops, ragged_groups
+from spmdsim.cost.kernels.accesses import stored_bytes
+from spmdsim.cost.kernels.matmul_shapes import Side, extent, is_filter_gradient, product_of
+from spmdsim.cost.kernels.models.work import Body, Traffic, Work, element_bytes, together
+from spmdsim.cost.targets import Target
+from spmdsim.cost.targets.target import ramped
+from spmdsim.ir import Op, Value
+
+ALIGNMENT = 16
+_CUBLAS_WORKSPACE = 32 << 20
+_TPU_PASSES = {"HIGH": 3, "HIGHEST": 6}  # Of bf16, for one product of f32.
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul(Work):
+    """`flops` are those that the chip does, with padding and every pass. Exact f32 does without the tensor cores."""
+
+    family: ClassVar[str] = "matmuls"
+    flops: float = 0.0
+    is_exact: bool = False
+    misaligned: int = 0
+    """The length of a row that is no multiple of 16 bytes, if there is one."""
+    is_thin: bool = False
+    slow_bytes: int = 0
+    """Those of the arrays with such rows."""
+    is_converting: bool = False
+    """Whether it widens an operand as it loads it, such as weights of 8 bits."""
+
+    def seconds(self, chip: Target) -> float:
+        figures = chip.compute
+        memory = self.traffic.seconds(chip) / figures.matmul_memory_efficiency
+        memory += chip.memory_seconds(self.slow_bytes) * (1 / figures.misaligned_memory_efficiency - 1)
+        return figures.matmul_startup + together(ramped(self.flops / self.rate(chip), figures.matmul_ramp), memory)
+
+    def peak(self, chip: Target) -> float:
+        return chip.fma_rate if self.is_exact else chip.matmul_rate(self.dtype)
+
+    def rate(self, chip: Target) -> float:
+        if self.is_exact:
+            return chip.fma_rate * chip.compute.exact_efficiency
+        rate = chip.matmul_rate(self.dtype) * chip.matmul_efficiency(self.dtype)
+        rate *= chip.compute.converting_efficiency if self.is_converting else 1
+        return min(rate, chip.matmul_rate("bf16") * chip.compute.misaligned_efficiency) if self.misaligned else rate
+
+    def is_measured(self, chip: Target) -> bool:
+        return self.family in chip.measured and chip.has_rate(self.dtype)
+
+    @property
+    def workspace(self) -> int:
+        return 0 if self.is_thin else _CUBLAS_WORKSPACE
+
+
+@dataclass(frozen=True, slots=True)
+class RaggedDot(Matmul):
+    """On a GPU it is a dense matmul of every row with every group's weights, after a kernel that masks the rows."""
+
+    family: ClassVar[str] = "ragged dots"
+    masked: int = 0
+
+    def seconds(self, chip: Target) -> float:
+        return Matmul.seconds(self, chip) + chip.memory_seconds(self.masked)
+
+    @property
+    def workspace(self) -> int:
+        return self.masked + _CUBLAS_WORKSPACE
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution(Matmul):
+    """A matmul whose rows are the windows. One with a filter for each feature is elementwise work."""
+
+    family: ClassVar[str] = "convolutions"
+    is_depthwise: bool = False
+    is_filter_gradient: bool = False
+    padded: int = 0
+    """The bytes of the copy that cuDNN makes of an image with too few features, or of a filter's partial sums."""
+
+    def seconds(self, chip: Target) -> float:
+        figures = chip.compute
+        if self.is_depthwise:
+            rate = chip.fma_rate * figures.depthwise_efficiency
+        else:
+            rate = self.rate(chip) * figures.convolution_efficiency
+        rate *= figures.filter_gradient_efficiency if self.is_filter_gradient and self.dtype == "f32" else 1
+        memory = self.traffic.seconds(chip) / figures.convolution_memory_efficiency
+        arithmetic = ramped(self.flops / rate, figures.matmul_ramp)
+        return figures.matmul_startup + together(arithmetic, memory) + chip.memory_seconds(2 * self.padded)
+
+    @property
+    def workspace(self) -> int:
+        return self.padded
+
+
+def matmul(dots: Sequence[Op], body: Body) -> Matmul:
+    """Several dots in one kernel share an operand."""
+    dot = dots[0]
+    if dot.name == "convolution":
+        return _convolution(dot, body)
+    product, (dtype, passes, is_exact) = product_of(dot), _arithmetic(dot, body.platform)
+    if body.platform != "gpu":
+        unread = sum(stored_bytes(v.type) * (1 - 1 / ragged_groups(v)) for v in dot.operands[:2])
+        traffic = Traffic(max(body.traffic.bytes - unread, stored_bytes(dot.result.type)))
+        return Matmul(dtype, traffic, passes * flops(dot), is_thin=True)
+    if dot.name == "chlo.ragged_dot":
+        groups = dot.operands[2].shape[-1]
+        masked = groups * stored_bytes(dot.operands[0].type)
+        traffic = Traffic(body.traffic.bytes + masked)
+        return RaggedDot(dtype, traffic, passes * groups * flops(dot), is_exact, masked=masked)
+    work = passes * sum(_padded_flops(*product_of(each)[:4]) for each in dots)
+    arrays = (*dot.operands, dot.result)
+    rows = {value: row for value, side in zip(arrays, product.sides) if (row := _row(value, side, body))}
+    slow = sum(stored_bytes(value.type) for value in rows)
+    is_converting = any(op.name == "convert" and element_bytes(op.operands[0]) < 2 for op in body.ops)
+    padding = 2 * sum(stored_bytes(v.type) for v in dot.operands) if product.is_split and product.k % 16 else 0
+    traffic = Traffic(body.traffic.bytes + padding, body.traffic.cold)
+    return Matmul(dtype, traffic, work, is_exact, max(rows.values(), default=0), product.is_thin, slow, is_converting)
+
+
+def _padded_flops(batch: int, m: int, n: int, k: int) -> float:
+    return 2 * batch * _rounded(max(m, n), 64) * _rounded(min(m, n), 32) * _rounded(k, 16)
+
+
+def _rounded(size: int, tile: int) -> int:
+    return math.ceil(size / tile) * tile
+
+
+def _row(value: Value, side: Side, body: Body) -> int:
+    """The length of its rows in memory, if they are misaligned."""
+    innermost = body.layout(value)[-1:]
+    length = next((extent(value.type, dims) for dims in side if set(innermost) & set(dims)), 0)
+    return length if length * element_bytes(value) % ALIGNMENT and length > ALIGNMENT else 0
+
+
+def _arithmetic(op: Op, platform: str) -> tuple[str, float, bool]:
+    """The type that is multiplied, the real products for each one that is asked for, and whether they are exact f32."""
+    dtype = max(op.operands[:2], key=element_bytes).type.dtype
+    if algorithm := op.attrs.get("algorithm"):
+        found = re.search(r"lhs_precision_type = (\w+).*num_primitive_operations = (\d+)", algorithm.text)
+        if found:
+            return found[1].replace("tf32", "f32"), int(found[2]), found[1] == "f32" and platform == "gpu"
+    listed = op.attrs.get("precision_config")
+    precision = max(re.findall(r"HIGH\w*", listed.text), default="") if listed and "f32" in dtype else ""
+    passes = {"complex<f32>": 4, "complex<f64>": 3}.get(dtype, 1)
+    if platform == "gpu":
+        return dtype, passes, precision == "HIGHEST"
+    return dtype, passes * _TPU_PASSES.get(precision, 1), False
+
+
+def _convolution(op: Op, body: Body) -> Convolution:
+    (image, filter), dims = op.operands, op.attrs.dimension_numbers
+    dtype, passes, is_exact = _arithmetic(op, body.platform)
+    if body.platform != "gpu":
+        return Convolution(dtype, body.traffic, passes * flops(op))
+    groups = op.attrs.get("feature_group_count", 1) * op.attrs.get("batch_group_count", 1)
+    is_gradient = is_filter_gradient(op)
+    outputs = max(filter.shape[dims.kernel_output_feature_dimension] // groups, 1)
+    inputs = (
+        op.result.shape[dims.output_batch_dimension]
+        if is_gradient
+        else filter.shape[dims.kernel_input_feature_dimension]
+    )
+    if groups > 1 and inputs <= 1:
+        return Convolution(dtype, body.traffic, flops(op), is_depthwise=True, is_filter_gradient=is_gradient)
+    inputs = max(inputs, 1)
+    widened = _rounded(inputs, max(int(ALIGNMENT / element_bytes(image)), 1) if image.type.size else 1)
+    padded = stored_bytes(image.type) * widened // inputs if widened > inputs else 0
+    waste = _rounded(inputs, 16) / inputs * _rounded(outputs, 64) / outputs
+    work = passes * flops(op) * waste
+    strides = op.attrs.get("rhs_dilation" if is_gradient else "window_strides", ())
+    window = (
+        extent(op.result.type, dims.output_spatial_dimensions)
+        if is_gradient
+        else filter.type.size // (inputs * outputs * groups)
+    )
+    unread = stored_bytes(image.type) * max(1 - window / math.prod(strides), 0)
+    traffic = Traffic(body.traffic.bytes - unread, min(body.traffic.cold, body.traffic.bytes - unread))
+    return Convolution(
+        dtype, traffic, work, is_exact, inputs if padded else 0, is_filter_gradient=is_gradient, padded=padded
+    )

@@ -1,0 +1,81 @@
+"""A target's `[compute]`: how near each family of kernels comes to the chip's peaks, and what it pays to start.
+
+The defaults are an ideal chip's. An *efficiency* is a share of a peak, and *instructions* are what takes the vector
+units as long as one element or row does. Most other figures are in seconds.
+The models that use them are in `cost/kernels/models/`.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+Figure = Annotated[float, msgspec.Meta(ge=1e-15, le=1e30)]  # Wide enough for any machine, and no product overflows.
+FigureOrZero = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Element = Literal["bf16", "f16", "f32", "f64", "f8", "f4", "i4", "i8", "i16", "i32", "i64", "c64", "c128"]
+ByElement = Figure | dict[Element, Figure]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of a target's file."""
+
+
+class SolverFigures(Table, frozen=True):
+    startup: FigureOrZero = 0.0
+    column: FigureOrZero = 0.0
+    element: FigureOrZero = 0.0  # Of one matrix, however many are solved side by side.
+    each: FigureOrZero = 0.0  # For each element of every matrix.
+    efficiency: Figure = 1.0
+    assumed: bool = False  # If no such call was among those that were timed.
+
+
+class Compute(Table, frozen=True):
+    launch: FigureOrZero = 0.0  # The host's time to launch one kernel,
+    command_buffer_launch: FigureOrZero = 0.0  # or a whole run of them.
+    startup: FigureOrZero = 0.0  # The device's time for an empty kernel.
+    sustained_clock: Figure = 1.0  # The share of its clock that the chip keeps through a long run of matmuls.
+    thread_startup: FigureOrZero = 0.0
+    memory_efficiency: Figure = 1.0
+    cache_speedup: Figure = 1.0
+    vector_efficiency: Figure = 1.0
+    transpose_efficiency: Figure = 1.0  # Of what a plain kernel reaches, as is the next.
+    reduction_efficiency: Figure = 1.0
+    column_step: FigureOrZero = 0.0
+    gather_instructions: FigureOrZero = 0.0
+    scatter_instructions: FigureOrZero = 0.0
+    atomic_instructions: FigureOrZero = 0.0
+    narrow_atomic_instructions: FigureOrZero = 0.0
+
+    matmul_startup: FigureOrZero = 0.0
+    matmul_ramp: FigureOrZero = 0.0
+    matmul_efficiency: ByElement = 1.0
+    matmul_memory_efficiency: Figure = 1.0
+    exact_efficiency: Figure = 1.0  # Of the vector units, for f32 at the highest precision.
+    converting_efficiency: Figure = 1.0  # Of what a matmul reaches.
+    misaligned_efficiency: Figure = 1.0  # Of the bf16 peak.
+    misaligned_memory_efficiency: Figure = 1.0
+    convolution_efficiency: Figure = 1.0  # Of what a matmul reaches.
+    convolution_memory_efficiency: Figure = 1.0
+    filter_gradient_efficiency: Figure = 1.0  # In f32, whose tensor cores want the contraction innermost.
+    depthwise_efficiency: Figure = 1.0
+
+    attention_efficiency: Figure = 1.0
+    attention_backward_efficiency: Figure = 1.0
+    attention_wasted_keys: FigureOrZero = 0.0
+    softmax_instructions: FigureOrZero = 0.0
+
+    scan_instructions: FigureOrZero = 1.0
+    bitonic_instructions: FigureOrZero = 1.0
+    bitonic_byte_instructions: FigureOrZero = 0.0
+    radix_startup: FigureOrZero = 0.0
+    radix_step: FigureOrZero = 0.0
+    radix_efficiency: Figure = 1.0
+    top_k_step: FigureOrZero = 0.0
+    narrow_top_k_step: FigureOrZero = 0.0
+    top_k_instructions: FigureOrZero = 0.0  # For each of the k, in each row.
+    top_k_rows: Figure = 1.0  # How many rows are searched side by side.
+
+    fft_efficiency: Figure = 1.0
+    scaling_efficiency: Figure = 1.0
+    solvers: dict[str, SolverFigures] = msgspec.field(default_factory=dict)
