@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from spmdsim.verify import Verdict
     from spmdsim.verify.running import execute
     from spmdsim.watching.block import watch
-    from spmdsim.xla import compare, diff, observe
+    from spmdsim.xla import compare, diff, observe, read_profile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "observe",
     "plots",
     "predict",
+    "read_profile",
     "sweep",
     "teach",
     "testing",
@@ -68,6 +69,7 @@ _HOMES = {
     "mesh_shapes": "search.sweep.sweeping",
     "observe": "xla",
     "predict": "plan",
+    "read_profile": "xla",
     "sweep": "choosing",
     "watch": "watching.block",
 }

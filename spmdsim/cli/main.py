@@ -32,7 +32,8 @@ COMMANDS = {
     "compare": "check a prediction against XLA, in collectives and in numbers",
     "diff": "show what changed between two programs, dumps or saved plans",
     "fuzz": "look for XLA's wrong numbers, crashes and changed decisions",
-    "fit-target": "fit a target's links to the output of nccl-tests",
+    "profile": "put the time in a profile on its lines, beside the estimate",
+    "fit-target": "fit a target to profiles and to the output of nccl-tests",
     "install-gpu-compiler": "fetch XLA's GPU compiler, which needs no GPU, for --platform gpu",
 }
 

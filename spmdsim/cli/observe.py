@@ -9,7 +9,7 @@ from typing import Any
 from spmdsim.cli import common
 from spmdsim.errors import InputError
 
-HLO_HELP = "a file of HLO, or a folder that --xla_dump_to filled"
+HLO_HELP = "a file of HLO, a folder that --xla_dump_to filled, or a profile"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_xla_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--devices", type=int, metavar="N", help="host devices to force for file.py:name")
-    parser.add_argument("--module", metavar="NAME", help="which module of a dump folder, such as jit_train_step")
+    parser.add_argument(
+        "--module", metavar="NAME", help="which module of a dump folder or profile, such as jit_train_step"
+    )
     parser.add_argument("--timeout", type=float, default=600, metavar="S", help="seconds that XLA gets (default: 600)")
 
 

@@ -18,7 +18,7 @@ def bytecode_to_text(data: bytes) -> str:
 
 
 def hlo_to_text(data: bytes, form: str) -> str:
-    """`form` is `hlo-text` or `hlo-proto`."""
+    """`form` is `hlo-text` or `hlo-proto`, which give MLIR, or `compiled`, which gives HLO."""
     advice = "Give it as XLA wrote it, and use a jax at least as new as the one that ran."
     return _unpacked(data, form, "This HLO is damaged or from a newer XLA", advice)
 

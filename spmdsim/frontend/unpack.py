@@ -1,7 +1,7 @@
 """A script that turns what is on its standard input into MLIR text, and may die trying.
 
 Its arguments are the form of that (`bytecode`, `hlo-text` or `hlo-proto`), then the parent's import path. It loads only
-jaxlib, which starts much sooner than jax.
+jaxlib, which starts much sooner than jax. The form `compiled` is a proto too, but is printed as HLO.
 """
 
 import contextlib
@@ -34,6 +34,9 @@ def main(form: str) -> None:
 
         parse, convert = _hlo.hlo_module_from_text, _jax.mlir.hlo_to_stablehlo
     try:
+        if form == "compiled":
+            sys.stdout.buffer.write(_hlo.HloModule.from_serialized_hlo_module_proto(data).to_string().encode())
+            return
         if form == "hlo-text":
             data = parse(data.decode()).as_serialized_hlo_module_proto()
         if form == "hlo-proto":  # Its settings do not all survive, so they go first, as a comment.

@@ -28,6 +28,8 @@ from spmdsim.sharding.mesh import Mesh
 from spmdsim.xla import buffers, dumps, hlo, subjects
 from spmdsim.xla.child import DEFAULT_TIMEOUT, Outcome, Python
 from spmdsim.xla.jobs import Job, back_end, check_options, job_for
+from spmdsim.xla.profile.measured import Profile
+from spmdsim.xla.profile.programs import program_in
 
 LAST_RESORT = "XLA replicated a whole array as a last resort"
 
@@ -131,7 +133,7 @@ def observe(
     be another environment's `python`. A file is lowered there too, with that many host `devices`. `stage` is
     "partitioned", the default, or "final".
 
-    `program` may instead be a Compiled, HLO text, a file of it, or a dump folder, in which `module` picks one by name.
+    `program` may instead be a Compiled, HLO text, a file of it, or a dump folder or profile, where `module` picks one.
     `mesh` names the groups where the HLO does not: a JAX mesh or a dict of sizes.
     """
     where: dict[str, Any] = {"python": python, "module": module, "devices": devices, "timeout": timeout}
@@ -188,7 +190,8 @@ def own_stage(subject: Any) -> str:
 
 def is_compiled(subject: object) -> bool:
     """Whether something that `subjects.identify` gave is a compiler's output, or a record of one, and not a program."""
-    return isinstance(subject, Observation | Decisions | subjects.Hlo | subjects.Folder | jax.stages.Compiled)
+    written = subjects.Hlo | subjects.Folder | subjects.Profiled | Profile
+    return isinstance(subject, Observation | Decisions | jax.stages.Compiled | written)
 
 
 def from_outcome(outcome: Outcome, stage: str, job: Job, mesh: Mesh | None = None) -> Observation:
@@ -239,6 +242,10 @@ def _read(subject: Any, stage: str | None, mesh: Mesh | None, module: str | None
         found = _from_text(subjects.Hlo(text, str(dump.path)), dump.stage, mesh, dump.original)
         peak = buffers.peak_beside(dump.final, dump.platform) if dump.final and dump.platform else None
         return _on_platform(found._with(module=dump.module, usage=Usage(peak=peak)), dump.platform)
+    if isinstance(subject, subjects.Profiled | Profile):
+        program = subject._program if isinstance(subject, Profile) else program_in(subject.path, module)
+        found = _from_text(subjects.Hlo(program.hlo, str(program.path)), "final", mesh)
+        return _on_platform(found._with(module=program.name), program.platform)
     if not (compiled := subject.as_text()):
         raise InputError("This back end does not give out its HLO. Dump it with --xla_dump_to, and observe the folder.")
     found = _from_text(subjects.Hlo(compiled), "final", mesh or subjects.mesh_of_compiled(subject))

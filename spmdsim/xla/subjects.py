@@ -32,6 +32,7 @@ from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.parse import checked_mesh, parse_mesh
 from spmdsim.xla import dumps
 from spmdsim.xla.hlo import looks_like_hlo, out_of_log, parse
+from spmdsim.xla.profile.programs import holds_profile
 
 _SIGNS_OF_A_GLOBAL_PROGRAM = (
     "sharding={devices=",
@@ -49,6 +50,12 @@ class Hlo(NamedTuple):
     name: str = ""
 
 
+class Profiled(NamedTuple):
+    """Where `jax.profiler` wrote."""
+
+    path: Path
+
+
 class Folder(NamedTuple):
     """Where `--xla_dump_to` wrote."""
 
@@ -61,6 +68,8 @@ def identify(subject: Any, *, as_program: bool = False) -> Script | Hlo | Folder
     A folder of dumps, and HLO with no sign of its stage, are XLA's output unless they are wanted `as_program`.
     """
     name, data = "", subject
+    if files.is_path(subject) and holds_profile(Path(os.fsdecode(subject))):
+        return Profiled(Path(os.fsdecode(subject)))
     if files.is_path(subject):
         name = os.fsdecode(subject)
         if script := Script.named_by(name):
@@ -105,8 +114,10 @@ def _is_program(hlo: str, if_in_doubt: bool) -> bool:
 
 def warn_of_unused(subject: Any, *, module: str | None = None, devices: int | None = None) -> None:
     """Of options that mean nothing for what `identify` gave."""
-    if module is not None and not isinstance(subject, Folder):
-        warnings.warn("module= chooses from a dump folder, and this is not one. Leave it out.", stacklevel=3)
+    if module is not None and not isinstance(subject, Folder | Profiled):
+        warnings.warn(
+            "module= chooses from a dump folder or a profile, and this is not one. Leave it out.", stacklevel=3
+        )
     if devices is not None and not isinstance(subject, Script):
         warnings.warn('devices= is for "file.py:name". This program has its own devices. Leave it out.', stacklevel=3)
 

@@ -43,14 +43,14 @@ def read_collectives(
 
     `arguments` has the value of each parameter that is a known integer.
     """
-    reader = _Reader(module, mesh)
+    reader = Reader(module, mesh)
     found = Collectives(c for visit in walk(module, arguments) for c in reader.read(visit))
     if module.is_cut or not module.entry:
         reader.caveats.insert(0, Caveat(_CUT_SHORT if module.is_cut else _EXCERPT))
     return found, list(dict.fromkeys(reader.caveats))
 
 
-class _Reader:
+class Reader:
     def __init__(self, module: HloModule, mesh: Mesh | None) -> None:
         self.module, self.mesh = module, mesh
         self.caveats: list[Caveat] = []
