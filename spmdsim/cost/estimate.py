@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import numbers
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -328,7 +329,8 @@ def cost(
     cluster, devices = prediction.program.cluster, prediction.program.devices
     if cluster and devices and cluster.target == chip and not (slice_shape or placement):
         placed = cluster.of_mesh(placed.mesh, [device.id for device in devices])
-    return priced(prediction, optimized(on_platform(prediction, chip.platform)), placed, kernels, model_flops)
+    finished = optimized(on_platform(prediction, chip.platform, nvlink_domain=math.prod(chip.largest_slice)))
+    return priced(prediction, finished, placed, kernels, model_flops)
 
 
 def priced(

@@ -91,3 +91,4 @@ def test_no_ring_is_formed_among_more_gpus_than_a_node_has():
         two_nodes, lambda a, b: two_nodes.pin(a @ b, "x"), two_nodes.arg((32, 16), "x"), two_nodes.arg((16, 8), "x")
     )
     assert made.collectives.counts() == {"all_gather": 1}
+    assert "collective_permute" in made.cost("gb200").collectives.counts()
