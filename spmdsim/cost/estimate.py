@@ -63,7 +63,7 @@ class Cost:
     @property
     def step_seconds(self) -> float:
         """The best estimate of the step: collectives overlap with computation as far as their dependencies allow."""
-        return self.schedule.seconds
+        return self.schedule.step_seconds
 
     @property
     def compute_seconds(self) -> float:

@@ -54,7 +54,7 @@ class Schedule:
         for block, order in frugal_orders(prediction).items():
             self._timed[block] = self._time(block, order)
         whole = self._timed[self._main]
-        self.seconds: float = whole.times.seconds
+        self.step_seconds: float = whole.times.seconds
         self.flops: float = whole.flops
         self.busy: dict[str, float] = {stream: float(whole.busy[stream]) for stream in (COMPUTE, LINKS, HOST)}
 
@@ -82,8 +82,8 @@ class Schedule:
         chrome_trace.save(self.events, self.loops, path)
 
     def __repr__(self) -> str:
-        waiting = format_seconds(max(self.seconds - self.busy[COMPUTE], 0))
-        return f"Schedule({len(self.events):,} events in {format_seconds(self.seconds)}, of which {waiting} exposed)"
+        step, waiting = map(format_seconds, (self.step_seconds, max(self.step_seconds - self.busy[COMPUTE], 0)))
+        return f"Schedule({len(self.events):,} events in {step}, of which {waiting} exposed)"
 
     def _time(self, block: Block, order: list[Kernel]) -> _Timed:
         durations = {kernel: self._durations.seconds(kernel) for kernel in order}

@@ -32,7 +32,7 @@ def draw(ax: Axes, cost: Cost) -> Axes:
     for event in schedule.events:
         starts = _starts(event, schedule) if repeats else [event.start]
         spans[event.stream] += [(start, event.seconds) for start in starts]
-    edges = [(0.0, 0.0), *sorted(spans["compute"]), (schedule.seconds, 0.0)]
+    edges = [(0.0, 0.0), *sorted(spans["compute"]), (schedule.step_seconds, 0.0)]
     idle = [(sum(before), start - sum(before)) for before, (start, _) in pairwise(edges)]
     for row, stream in enumerate(streams):
         band = row - 0.35, 0.7
@@ -40,7 +40,7 @@ def draw(ax: Axes, cost: Cost) -> Axes:
         if stream != "compute":
             ax.broken_barh(list(_shared(spans[stream], idle)), band, color=COMMUNICATION, lw=0, snap=False)
     ax.set_yticks(range(len(streams)), streams)
-    ax.set(xlim=(0, schedule.seconds or 1e-6), ylim=(len(streams) - 0.5, -0.5))
+    ax.set(xlim=(0, schedule.step_seconds or 1e-6), ylim=(len(streams) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
     keys = [Patch(color=_HIDDEN, label="hidden"), Patch(color=COMMUNICATION, label="exposed")]
     ax.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1), fontsize=SMALL, frameon=False, labelcolor=MUTED)
