@@ -98,6 +98,22 @@ def time_what_follows(lowered: Any) -> Figures:
         return figures | {name: timed(partial(use, finished())) for name, use in uses.items()}
 
 
+def time_tries(lowered: Any, how: str) -> Figures:
+    """The mean of 20 changes to one weight of every layer, with the finding of the layers and freeing the garbage."""
+    from spmdsim import predict
+    from spmdsim.cost.estimate import cost
+    from spmdsim.search.edits import Edit
+    from spmdsim.search.estimates import Estimator
+    from spmdsim.search.trying import predict_with
+
+    given, price = predict(lowered, platform="gpu")._prediction, partial(cost, target="h100")
+    weights = [i for i, name in enumerate(given.program.module.main.arg_names) if name.endswith("['up']")]
+    specs = (None, "model"), ("data", None), ("model", "data"), (None, None)
+    edits = [Edit(dict.fromkeys(weights, spec)) for spec in specs * 5]
+    whole, estimated = lambda edit: price(predict_with(edit, given)), Estimator(given, price).estimate
+    return {"seconds": timed(lambda: [(whole if how == "whole" else estimated)(e).peak_memory for e in edits]) / 20}
+
+
 def timed(action: Callable[[], Any]) -> float:
     start = time.perf_counter()
     action()
@@ -130,6 +146,8 @@ TASKS = {
     "predict for gpu": time_gpu_prediction,
     "gpu compiler": time_gpu_compiler,
     "after a gpu prediction": time_what_follows,
+    "gpu tries, whole": partial(time_tries, how="whole"),
+    "gpu tries, estimated": partial(time_tries, how="estimated"),
 }
 
 
@@ -172,6 +190,9 @@ def what_follows(layers: int, repeats: int) -> None:
     few, many = in_children(repeats, *jobs)
     for name in list(few)[2:]:
         print(f"| {name} | {few[name] / few['seconds']:.1f} | {many[name] / many['seconds']:.1f} |")
+    jobs = ((f"gpu tries, {how}", "transformer", 4, 4, max(layers, 16)) for how in ("whole", "estimated"))
+    for how, tried in zip(("predicted whole", "estimated from a few layers"), in_children(repeats, *jobs)):
+        print(f"| a priced change, {how} | {tried['seconds'] / few['seconds']:.2f} | |")
 
 
 def against_xla(layers: int, repeats: int) -> dict[str, Figures]:

@@ -16,7 +16,6 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from enum import Enum
 from operator import attrgetter
 from typing import Any
 
@@ -33,13 +32,8 @@ in_program_order = attrgetter("position")
 
 _WITHOUT_A_PLACE = frozenset({"broadcast_in_dim", "transpose"})  # Made again, they belong to the op that is rewritten.
 
-
-class Change(Enum):
-    """What has happened to an op, as a graph's journal has it."""
-
-    WRITTEN = "it is new"
-    REWIRED = "it has other operands"
-    ONLY_USER = "one of its operands has lost all its other users"
+WRITTEN, REWIRED, ONLY_USER = "is new", "has other operands", "has become the only user of an operand"
+"""What can happen to an op, as a graph's journal has it."""
 
 
 def made_by(value: Value, name: str) -> Op | None:
@@ -57,7 +51,7 @@ class Graph(Builder):
         self.owner: dict[Block, Op] = {}  # The loop, branch or shard_map whose region a block is.
         self.end: dict[Block, Op] = {}
         self.replaced: dict[Value, Value] = {}
-        self.journal: list[tuple[Op, Change]] = []  # It only grows. A pass that runs again reads on from where it was.
+        self.journal: list[tuple[Op, str]] = []  # It only grows. A pass that runs again reads on from where it was.
         self.dead_ends: dict[Op, None] = {}  # Unused ops that still count as users of their operands.
         self.edits = 0
         self._named: defaultdict[str, dict[Op, None]] = defaultdict(dict)
@@ -170,7 +164,7 @@ class Graph(Builder):
         else:
             self._fresh.append(Op(name, operands, types, attributes, regions, like.loc, like.origin))
         self._enter(op := self._fresh[-1], self._block, like.position)
-        self.journal.append((op, Change.WRITTEN))
+        self.journal.append((op, WRITTEN))
         return op
 
     def scalar(self, number: Any, dtype: str = "i32") -> Value:
@@ -297,7 +291,7 @@ class Graph(Builder):
             if not uses:
                 suspects.append(value.op)
             elif len(uses) == 1 and uses[0] is not op:
-                self.journal.append((uses[0], Change.ONLY_USER))
+                self.journal.append((uses[0], ONLY_USER))
         return suspects
 
     def inline(self, region: Block, args: Sequence[Value], block: Block) -> list[Value]:
@@ -311,7 +305,7 @@ class Graph(Builder):
         for op in ops:
             if op in self:
                 op.block = block
-                self.journal.append((op, Change.WRITTEN))
+                self.journal.append((op, WRITTEN))
         self._roots[block] += [root for root in self._roots[region] if root is not end]
         del self.owner[region]
         self._fresh += self.remove(end)  # type: ignore[arg-type]
@@ -342,7 +336,7 @@ class Graph(Builder):
                     self.open(region, op)
         self.end[block], block.returns = end, end.operands
         self._roots[block] = self._roots_of(block, end)
-        self.journal += zip(block.ops, itertools.repeat(Change.WRITTEN))
+        self.journal += zip(block.ops, itertools.repeat(WRITTEN))
         return end
 
     def close(self, together: Mapping[Op, Sequence[Op]] = {}) -> None:
@@ -414,5 +408,5 @@ class Graph(Builder):
     def _rewired(self, op: Op) -> None:
         if op.name == "return":
             self.block_of(op).returns = op.operands
-        self.journal.append((op, Change.REWIRED))
+        self.journal.append((op, REWIRED))
         self.edits += 1

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 from spmdsim.compiler.passes import Compilation, graph_pass
 from spmdsim.ir import Op
-from spmdsim.ir.graph import Change, Graph, in_program_order
+from spmdsim.ir.graph import ONLY_USER, Graph, in_program_order
 from spmdsim.ir.twins import meaning
 
 
@@ -30,9 +30,7 @@ class _Merger:
     def run(self) -> None:
         graph, seen = self.graph, self.seen
         while self.read < len(graph.journal):
-            changed = {
-                op: None for op, change in graph.journal[self.read :] if op.block and change is not Change.ONLY_USER
-            }
+            changed = {op: None for op, change in graph.journal[self.read :] if op.block and change is not ONLY_USER}
             self.read = len(graph.journal)
             for op in sorted(changed, key=in_program_order):
                 if op.block is None:

@@ -97,9 +97,10 @@ class _Matches:
 
     def private(self, value: Value, name: str) -> Op | None:
         """The op called `name` that makes `value`, looking through reshards, if nothing else uses its result."""
-        value = self.before_copies(value)
-        op = self.maker(value)
-        return op if op and op.name == name and self.used_once(value) else None
+        passed = [value]
+        while (op := self.maker(passed[-1])) and op.name == _COPY:
+            passed.append(op.operands[0])
+        return op if op and op.name == name and all(map(self.used_once, passed)) else None
 
 
 class _Writer:

@@ -28,7 +28,7 @@ from spmdsim.compiler.simplify.algebraic import (  # noqa: F401  (each adds its 
 from spmdsim.compiler.simplify.algebraic.table import rules_of
 from spmdsim.compiler.versions import Behaviours
 from spmdsim.ir import Op, Value
-from spmdsim.ir.graph import Change, Graph, in_program_order
+from spmdsim.ir.graph import WRITTEN, Graph, in_program_order
 
 _MOST_SWEEPS = 50
 
@@ -65,7 +65,7 @@ class _Sweeper:
                     break
             if self.read == len(journal):
                 continue
-            written.update(new for new, change in journal[self.read :] if change is Change.WRITTEN and new is not op)
+            written |= {new for new, change in journal[self.read :] if change is WRITTEN}
             for other in self.touched():
                 if other.position <= op.position or other in written:
                     self.later[other] = None
@@ -80,14 +80,18 @@ class _Sweeper:
         A rule looks at an op's operands and at theirs, and one step further behind a broadcast or a comparison.
         """
         found: dict[Op, None] = {}
+        followed: set[Op] = set()
         for op, change in self.graph.journal[self.read :]:
-            found[op] = None
-            if change is Change.WRITTEN:
+            if op.block is None:
                 continue
+            found[op] = None
+            if change is WRITTEN or op in followed:
+                continue
+            followed.add(op)
             for value in op.results:
                 for user in value.uses:
                     found[user] = None
             if op.name in ("broadcast_in_dim", "compare"):
-                found.update((far, None) for user in op.result.uses for value in user.results for far in value.uses)
+                found |= {far: None for user in op.result.uses for value in user.results for far in value.uses}
         self.read = len(self.graph.journal)
         return found

@@ -13,7 +13,7 @@ import numpy as np
 from spmdsim.compiler.simplify.algebraic.table import is_elementwise, rule, spread_scalar
 from spmdsim.errors import Error
 from spmdsim.ir import Op, Value
-from spmdsim.ir.graph import Change, Graph, made_by
+from spmdsim.ir.graph import WRITTEN, Graph, made_by
 from spmdsim.ir.ops import ELEMENTWISE
 from spmdsim.ir.reshapes import (
     differ_in_ones,
@@ -88,7 +88,7 @@ def _sink_past_users(g: Graph, op: Op) -> bool:
     for user in g.users(op.results[0]):
         if user.name in _SINKS and user.results[0].uses and (value := _sunk(g, user, op)):
             g.abandon(user, value)
-            g.journal.append((op, Change.WRITTEN))  # Its own turn is over, and it may still have users.
+            g.journal.append((op, WRITTEN))  # Its own turn is over, and it may still have users.
             sunk = True
     return sunk
 
