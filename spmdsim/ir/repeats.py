@@ -22,7 +22,7 @@ from typing import NamedTuple
 from spmdsim.ir.copier import Copier
 from spmdsim.ir.dataflow import remove_dead_code, users
 from spmdsim.ir.nodes import Block, Module, Op, Value
-from spmdsim.ir.ops import WITH_BODY, inputs
+from spmdsim.ir.ops import WITH_BODY, has_plain_regions, inputs
 
 Node = Op | Value
 """An op of the entry function's own block, or one of its arguments."""
@@ -111,13 +111,13 @@ class Layers:
         results = [i for i, value in enumerate(main.body.returns) if node_of(value) not in gone]
         kept = [op for op in main.body.ops if op not in gone]
         reads = {op: self._index.inputs[op] for op in kept}
-        rewired = {op for op in kept for value in reads[op] if (value.op or value) in gone}
+        rewired = {op for op in kept for value in reads[op] if node_of(value) in gone}
         reads |= {op: [self._instead(op, i, gone) for i in range(len(reads[op]))] for op in rewired}
+        if (ordered := _in_order(reads)) is None:
+            return None
         copier = Copier()
         body = Block([copier.argument(main.body.args[i]) for i in arguments])
         copier.copies.update(zip((main.body.args[i] for i in arguments), body.args))
-        if (ordered := _in_order(reads)) is None:
-            return None
         for op in ordered:
             if op in rewired:
                 copier.copies.update((old, copier.copies[new]) for old, new in zip(self._index.inputs[op], reads[op]))
@@ -127,23 +127,23 @@ class Layers:
         remove_dead_code(body)
         if sum(map(_has_a_kind, set(copied).difference(body.ops))) > _MOST_DEAD * len(kept):
             return None
-        rows = dict.fromkeys(("arg_names", "arg_attrs"), arguments) | dict.fromkeys(
-            ("result_shardings", "result_attrs"), results
-        )
+        rows = {"arg_names": arguments, "arg_attrs": arguments, "result_shardings": results, "result_attrs": results}
         fields = {name: [getattr(main, name)[i] for i in which] for name, which in rows.items() if getattr(main, name)}
         return Shortened(self.module.with_main(body=body, **fields), arguments, results)
 
     def _instead(self, op: Op, position: int, gone: Collection[Node]) -> Value:
-        """What an op reads at a position, once some nodes are gone."""
+        """What an op reads at a position, once some nodes are gone.
+
+        An op with no counterparts, as in an irregular layer, reads the same value of the nearest layer that is left.
+        """
         value = self._index.inputs[op][position]
         counterparts = self.families[self.member[op][0]] if op in self.member else {}
         for _ in range(self.count):
-            if node_of(value) not in gone:
-                return value
-            family, layer = self.member[node_of(value)]
-            if layer not in counterparts:
+            if node_of(value) not in gone or (layer := self.member[node_of(value)][1]) not in counterparts:
                 break
             value = self._index.inputs[counterparts[layer]][position]
+        if node_of(value) not in gone:
+            return value
         family, layer = self.member[node_of(value)]
         stretch = next(run for run in self.stretches if layer in run)
         nearest = min((i for i in stretch if self.families[family][i] not in gone), key=lambda i: abs(i - layer))
@@ -176,7 +176,7 @@ class _Index:
     def __init__(self, body: Block) -> None:
         numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         self.inputs: dict[Node, Sequence[Value]] = {
-            op: inputs(op) if op.name in WITH_BODY else op.operands for op in body.ops
+            op: inputs(op) if op.regions and not has_plain_regions(op) else op.operands for op in body.ops
         }
         self.kinds: dict[Node | None, int] = {arg: numbers[arg.type] for arg in body.args}
         self.kinds.update(
