@@ -52,6 +52,18 @@ def gpu_buffer_assignment(module: str, timeout: float = 60) -> str:
     raise Undecided(failure or "XLA dumped no buffer assignment.")
 
 
+def takes_its_flags(plan: spmdsim.Plan) -> bool:
+    try:
+        seen = spmdsim.observe(plan)
+    except spmdsim.InputError as error:
+        if "No such compile option" in str(error):
+            return False
+        raise
+    if not seen:
+        raise Undecided(seen.failure)
+    return True
+
+
 def xla_has(name: str) -> bool:
     """Whether the installed XLA has the behaviour. The others are taken to be as versions.py says."""
     probe = PROBES[name]
@@ -60,6 +72,8 @@ def xla_has(name: str) -> bool:
         lowered = jax.jit(program).trace(*args).lower(lowering_platforms=("cuda",))
         return bool(re.search(probe.sign, gpu_buffer_assignment(lowered.as_text())))
     plan = spmdsim.predict(program, *args, platform=probe.platform, compiler_options=probe.flags)
+    if probe.stage == "options":
+        return takes_its_flags(plan)
     seen = spmdsim.observe(plan, stage=probe.stage)
     if not seen:
         raise Undecided(seen.failure)

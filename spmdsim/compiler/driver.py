@@ -87,9 +87,8 @@ def _optimized(prediction: Prediction) -> Prediction:
     compilation, partitioned = Compilation(prediction.options), prediction.partitioned
     with gc_paused():
         module = compilation.run(PIPELINES[prediction.options.platform].after_partitioning, partitioned.module)
-    return dataclasses.replace(
-        prediction, partitioned=partitioned.rewritten(module, compilation.copies), is_optimized=True
-    )
+    finished = partitioned.rewritten(module, compilation.copies)
+    return dataclasses.replace(prediction, partitioned=finished, is_optimized=True, later_lineage=compilation.lineage)
 
 
 def _doubts(program: Program, options: Options) -> Iterator[Caveat]:
@@ -109,6 +108,7 @@ def _doubts(program: Program, options: Options) -> Iterator[Caveat]:
             "Pass the function itself with platform=, or name the platform that it was lowered for."
         )
     yield from map(Caveat, options.flags.unmodelled(options.platform, PIPELINES[options.platform].optional))
+    yield from map(Caveat, options.refused())
     if options.platform == "gpu" and program.module.partitions > options.nvlink_domain:
         for op in calls:
             if op.attrs.call_target_name == "ragged_all_to_all" and _leaves_a_node(op, options.nvlink_domain):

@@ -8,6 +8,7 @@ The rest, such as those for dumps and those that switch off what is not simulate
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,9 +30,23 @@ _LEVELS = {0: "UNKNOWN", 9: "O0", 19: "O1", 29: "O2", 39: "O3"}
 _LISTS = ("xla_disable_hlo_passes", "xla_enable_hlo_passes_only")
 _FLAG = re.compile(r"""\s*(?:(-[\w-]*=)(?:'([^']*)'?|"((?:\\.|[^"])*)"?)|(-\S*))""", re.DOTALL)
 
+OLDER_NAMES = {
+    f"xla_gpu_enable_pipelined_{kind}": f"xla_gpu_pipeline_{kind}"
+    for kind in ("all_gather", "all_reduce", "reduce_scatter")
+}
+"""The pipeliner's switches, and the flags that took their place. True is `on`, and false is `default`."""
+_CHOICES = {
+    **dict.fromkeys(OLDER_NAMES.values(), ("collective_pipelining_mode_", ("default", "off", "on", "explicit"))),
+    "xla_gpu_enable_while_loop_unrolling": (
+        "while_loop_unrolling_",
+        ("no_unroll", "double_buffer", "full_unroll", "auto_unroll", "manual_unroll"),
+    ),
+}
+"""For each flag that is an enum, what may stand before a value, and the values in the order of their numbers."""
+
 _BEARS_ON_THE_RESULT = re.compile(
     "all_gather|all_reduce|reduce_scatter|all_to_all|collective|pipelin|einsum|spmd|shardy|sdy_|while_loop|dot_merger"
-    "|hlo_passes|ragged_dot|enzyme_comms|excess_precision|interconnect|^optimization_level|optimization_effort"
+    "|hlo_passes|ragged_dot|enzyme_comms|excess_precision|interconnect"
     "|memory_fitting|memory_limit_slop|gpu_enable_latency_hiding"
 )
 _DOES_NOT = re.compile(
@@ -39,7 +54,6 @@ _DOES_NOT = re.compile(
 )
 _AS_SIMULATED = (
     (re.compile("xla_gpu_enable_latency_hiding_scheduler|xla_allow_excess_precision"), ("true", "1")),
-    (re.compile("optimization_level"), ("unknown", "o0")),
     (re.compile("memory_fitting_level"), ("unknown", "o2")),
     (
         re.compile(r"(?!xla_tpu_)\w*(_enable_|_disable_|_gpu_pipeline_|_dot_merger_|_effort)\w*"),
@@ -68,11 +82,20 @@ class Flags:
     xla_gpu_threshold_for_windowed_einsum_mib: int = 100_000
     xla_gpu_operand_bytes_threshold_for_windowed_einsum: int = -1
     xla_gpu_multi_streamed_windowed_einsum: bool = True
+    xla_gpu_pipeline_all_gather: str = "default"
+    xla_gpu_pipeline_all_reduce: str = "default"
+    xla_gpu_pipeline_reduce_scatter: str = "on"
+    xla_gpu_enable_pipelined_host_offloading: bool = False
+    xla_gpu_enable_while_loop_double_buffering: bool = False
+    xla_gpu_enable_while_loop_unrolling: str = "auto_unroll"
+    optimization_level: str = "UNKNOWN"
+    exec_time_optimization_effort: float = 0.0
     others: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Flags:
         defaults = {field.name: field.default for field in dataclasses.fields(Flags) if field.name != "others"}
+        given = dict(itertools.starmap(_by_newer_name, given.items()))
         modelled = {name: _parsed(name, value, defaults[name]) for name, value in given.items() if name in defaults}
         return Flags(**modelled, others=tuple((name, str(given[name])) for name in given if name not in defaults))
 
@@ -82,16 +105,22 @@ class Flags:
         is_lowered = self.xla_gpu_threshold_for_windowed_einsum_mib < Flags.xla_gpu_threshold_for_windowed_einsum_mib
         return is_lowered or self.xla_gpu_operand_bytes_threshold_for_windowed_einsum >= 0
 
+    @property
+    def is_above_o0(self) -> bool:
+        return self.optimization_level not in ("UNKNOWN", "O0")
+
     def unmodelled(self, platform: str, optional_passes: frozenset[str]) -> Iterator[str]:
         """A sentence for each setting that may change this back end's program in a way that is not simulated."""
         for name, value in self.others:
             foreign = any(name.startswith(f"xla_{other}_") for other in ("gpu", "tpu") if other != platform)
             if foreign or (platform == "cpu" and name in _EFFORTS) or _is_as_simulated(name, value):
                 continue
-            if name == "optimization_level" and platform == "gpu":
-                yield f"The optimization_level {value} pipelines collectives and unrolls loops, which is not simulated."
-            elif _BEARS_ON_THE_RESULT.search(name) and not _DOES_NOT.search(name):
+            if _BEARS_ON_THE_RESULT.search(name) and not _DOES_NOT.search(name):
                 yield f"The flag {name} can change XLA's collectives, their overlap or the peak, and is not simulated."
+        if platform == "tpu" and (self.is_above_o0 or self.exec_time_optimization_effort):
+            yield "What a TPU's compiler does at a higher optimization level or effort is not simulated."
+        if platform == "gpu" and self.xla_gpu_enable_while_loop_unrolling == "manual_unroll":
+            yield "Manual unrolling, under the flag xla_gpu_enable_while_loop_unrolling, is not simulated."
         for name in sorted(self.xla_disable_hlo_passes - optional_passes):
             if not _CHANGES_NO_COLLECTIVE.search(name):
                 yield f"The flag xla_disable_hlo_passes names {name}, which the simulation cannot leave out."
@@ -159,8 +188,29 @@ def flags_of_environment(platform: str = "") -> dict[str, str]:
     return flags_in(words_of_xla_flags()) | flags_in(word for word in for_a_tpu if word.startswith("-"))
 
 
+def _by_newer_name(name: str, value: Any) -> tuple[str, Any]:
+    if name not in OLDER_NAMES:
+        return name, value
+    return OLDER_NAMES[name], "on" if _parsed(name, value, False) else "default"
+
+
+def _chosen(name: str, text: str) -> str:
+    prefix, values = _CHOICES[name]
+    numbered = {str(number): value for number, value in enumerate(values)}
+    if (choice := numbered.get(text, text.lower().removeprefix(prefix))) not in values:
+        raise InputError(f"The flag {name} is {text!r}. Give one of {', '.join((prefix + v).upper() for v in values)}.")
+    return choice
+
+
 def _parsed(name: str, value: Any, default: Any) -> Any:
     text = str(value).strip()
+    if isinstance(default, str):
+        return _chosen(name, text) if name in _CHOICES else _level(name, value)
+    if isinstance(default, float):
+        try:
+            return float(text)
+        except ValueError:
+            raise InputError(f"The flag {name} is {value!r}. Give a number.") from None
     if isinstance(default, frozenset):
         return frozenset(part.strip() for part in text.split(",") if part.strip())
     if isinstance(default, bool):

@@ -16,12 +16,20 @@ from spmdsim.compiler.optimize.batch import batch_all_gathers, batch_all_reduces
 from spmdsim.compiler.optimize.fold import fold_all_reduces
 from spmdsim.compiler.optimize.hoist import hoist_all_reduces
 from spmdsim.compiler.optimize.narrow import move_conversions, narrow_collectives, widen_all_reduces
+from spmdsim.compiler.optimize.pipeliner import (
+    pipeline_all_gathers,
+    pipeline_all_reduces,
+    pipeline_fetches,
+    pipeline_offloads,
+    pipeline_reduce_scatters,
+)
 from spmdsim.compiler.optimize.reassociate import (
     reassociate_all_gathers,
     reassociate_all_reduces,
     reassociate_reduce_scatters,
 )
 from spmdsim.compiler.optimize.reduce_scatter import form_reduce_scatters, split_all_reduces
+from spmdsim.compiler.optimize.unroll import unroll_loops
 from spmdsim.compiler.optimize.windowed_einsums import reuse_windows
 from spmdsim.compiler.passes import GraphPass, Pass, until_stable
 from spmdsim.compiler.simplify.algebraic import simplify_algebra
@@ -90,6 +98,11 @@ _OPTIMIZE = (
     reassociate_reduce_scatters,
     hoist_all_reduces,
     narrow_collectives,
+    pipeline_all_reduces,
+    pipeline_all_gathers,
+    pipeline_reduce_scatters,
+    pipeline_offloads,
+    pipeline_fetches,
     simplify_algebra,
     remove_dead_code,
     form_reduce_scatters,
@@ -100,6 +113,7 @@ _OPTIMIZE = (
     batch_all_reduces,
     batch_reduce_scatters,
     batch_permutes,
+    unroll_loops,
 )
 
 CPU = Pipeline(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from spmdsim.compiler.lineage import Lineage
 from spmdsim.ir.nodes import Uncopied
 
 if TYPE_CHECKING:
-    from spmdsim.compiler.lineage import Lineage
     from spmdsim.compiler.options import Options
     from spmdsim.compiler.partition import Partitioned
     from spmdsim.compiler.propagation import Annotated
@@ -31,6 +31,8 @@ class Prediction(Uncopied):
     lineage: Lineage
     guesses: tuple[Caveat, ...] = ()
     is_optimized: bool = False
+    later_lineage: Lineage = field(default_factory=Lineage)
+    """What the later passes made of the values of the per-device program."""
 
     @property
     def xla(self) -> str:

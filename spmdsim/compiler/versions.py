@@ -161,6 +161,15 @@ class Behaviours:
     reduce_scatters_pass_elementwise_ops: bool = _since("0.12.2")
     """Whether one is formed even if the sum is scaled, cast or the like before each device keeps its part."""
 
+    pipelining_has_modes: bool = _since("0.11.1")
+    """Whether XLA knows the flags `xla_gpu_pipeline_*`. Otherwise it knows only `xla_gpu_enable_pipelined_*`."""
+
+    has_effort_option: bool = _since("0.10.2", until="0.11.1")
+    """Whether it knows `exec_time_optimization_effort`, which from 0.2 up does what the level O1 does."""
+
+    o1_pipelines_offloading: bool = _since("0.11.0")
+    """Whether the level O1 pipelines moves to and from the host, as well as collectives."""
+
     loops_take_any_layout: bool = _since("0.12.1")
     """Whether a GPU's loop reads a transposed argument where it lies. Otherwise it reads a copy, which takes memory."""
 

@@ -234,6 +234,21 @@ class Graph(Builder):
                 self.replace_uses(old, values[i])
         self.prune((op,))
 
+    def substitute(self, op: Op, ops: Sequence[Op], values: Sequence[Value]) -> None:
+        """Puts ordinary ops, loops among them, in the place of an op that may have effects. They have those now."""
+        block = self.block_of(op)
+        for new in ops:
+            self._enter(new, block, op.position)
+            for region in new.regions if new.name in WITH_BODY else ():
+                self.open(region, new)
+        self.journal += zip(ops, itertools.repeat(Change.WRITTEN))
+        roots = self._roots[block]
+        place = next(i for i, root in enumerate(roots) if root.name == "return" or root.position >= op.position)
+        roots[place:place] = filter(self.has_effect, ops)
+        for old, value in zip(op.results, values):
+            self.replace_uses(old, value)
+        self.prune([*ops, *self.remove(op)])
+
     def reroute(self, old: Value, new: Value, users: Iterable[Op]) -> None:
         """Has only these ops use `new` in the place of `old`."""
         self._move_uses(old, new, users)

@@ -17,7 +17,9 @@ _COPIES = frozenset({"convert", "reshape", "broadcast_in_dim", "capture", "sdy.r
 _MIRRORED = {"LT": "GT", "GT": "LT", "LE": "GE", "GE": "LE", "NE": "NE"}
 
 
-class _Counter(NamedTuple):
+class Counter(NamedTuple):
+    """The place of the carry by which a loop counts, and the numbers that it goes through."""
+
     carry: int
     start: int
     step: int
@@ -26,20 +28,20 @@ class _Counter(NamedTuple):
 
 def trip_count(loop: Op) -> int | None:
     """The number of times that a `while` runs its body, or None if it depends on the data."""
-    return counter.trips if (counter := _counter(loop)) else None
+    return counter.trips if (counter := counting(loop)) else None
 
 
 def counter_of(loop: Op) -> Value | None:
     """The argument of the body that goes 0, 1, 2, ..."""
-    counter = _counter(loop)
+    counter = counting(loop)
     return loop.regions[1].args[counter.carry] if counter and (counter.start, counter.step) == (0, 1) else None
 
 
-def _counter(loop: Op) -> _Counter | None:
+def counting(loop: Op) -> Counter | None:
     return _counter_in(loop, _source(loop.regions[0].returns[0]).op)
 
 
-def _counter_in(loop: Op, test: Op | None) -> _Counter | None:
+def _counter_in(loop: Op, test: Op | None) -> Counter | None:
     """Of several counters that must all go on, it is the one that stops first."""
     condition, body = loop.regions
     if test is not None and test.name == "and":
@@ -57,7 +59,7 @@ def _counter_in(loop: Op, test: Op | None) -> _Counter | None:
             start, stop = scalars.constant(loop.operands[i]), scalars.constant(bound)
             step = _step(body.args[i], body.returns[i], scalars)
             if start is not None and stop is not None and step:
-                return _Counter(i, start, step, trips_while(start - stop, relation, step))
+                return Counter(i, start, step, trips_while(start - stop, relation, step))
     return None
 
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from spmdsim.ir.attrs import NO_ATTRS
 from spmdsim.ir.nodes import Block, Module, Op, Partitioner, Value
 from spmdsim.ir.syntax import SYMBOL, unquote
 from spmdsim.sharding.groups import Groups
@@ -61,6 +62,8 @@ TOP_K_KERNEL = "spmdsim.top_k_kernel"
 CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 """The target of the custom call that stands for a function under JAX's `custom_partitioning`."""
 
+HOST_MEMORIES = ("pinned_host", "unpinned_host")
+
 EFFECTS = frozenset({"infeed", "outfeed", "recv", "send", "sdy.sharding_group"})
 """The ops that do more than compute their results, without an attribute that says so."""
 
@@ -74,6 +77,13 @@ def partitioner_of(op: Op, module: Module) -> Partitioner | None:
     """The Python behind a `custom_partitioning`. None for any other op, and in a saved module."""
     is_custom = op.attrs.get("call_target_name") == CUSTOM_PARTITIONING
     return module.partitioners.get(op.attrs.get("backend_config")) if is_custom else None
+
+
+def placement_of(op: Op) -> str | None:
+    """The memory to which an op moves its operand, such as `pinned_host` or `device`. None for any other op."""
+    if op.name != "custom_call" or op.attrs.call_target_name != "annotate_device_placement":
+        return None
+    return op.attrs.get("mhlo.frontend_attributes", NO_ATTRS).get("_xla_buffer_placement")
 
 
 def called_computations(custom_call: Op) -> list[str]:

@@ -8,9 +8,10 @@ accumulator whose all-reduce has left the loop is a partial sum until the loop e
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from spmdsim.compiler.lineage import Instance
 from spmdsim.compiler.partition.sharded import Sharded
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.ir import Block, Op, Type, Value
@@ -22,13 +23,29 @@ from spmdsim.sharding.tiling import Tiling
 from spmdsim.verify.inlining import Inlined
 
 
+class Local(NamedTuple):
+    """A per-device value. `loops` has, for each loop of its counterpart, the depth of its own loop and its trips.
+
+    There is no depth if its iteration has left the loop, and there are no trips if it serves them all.
+    """
+
+    value: Value
+    loops: tuple[tuple[int | None, range | None], ...]
+
+    def iterations(self, own: Sequence[int]) -> tuple[int, ...]:
+        """Those of the written program, for those that a device is in."""
+        counts = ((0 if depth is None else own[depth], trips) for depth, trips in self.loops)
+        return tuple(count if trips is None else trips[count] for count, trips in counts)
+
+
 class Counterpart(NamedTuple):
     """Each device's `local` value is its shard of an array of `type`. In a `shard_map`, each of `groups` has one.
 
-    `loops` says which of the loops around the written value are around this one too, by their depth.
+    Where a loop was pipelined or unrolled, several values share its iterations. `loops` says which of the loops around
+    the written value they follow, by their depth.
     """
 
-    local: Value
+    local: tuple[Local, ...]
     type: Type
     tiling: Tiling
     groups: DeviceArray | None
@@ -39,7 +56,7 @@ def counterparts(prediction: Prediction, written: Inlined) -> dict[Value, Counte
     """For those results of the inlined program's ops that have one, in program order."""
     main = prediction.partitioned.module.main
     loops_around = {value: loops for op, loops in with_loops(main.body) if not is_folded(op) for value in op.results}
-    shards = {value: shard for value, shard in _shards(prediction, written) if shard.value in loops_around}
+    shards = dict(_shards(prediction, written))
     found: dict[Value, Counterpart] = {}
 
     def visit(block: Block, loops: list[Op], manual: tuple[str, ...], groups: DeviceArray | None) -> None:
@@ -55,12 +72,29 @@ def counterparts(prediction: Prediction, written: Inlined) -> dict[Value, Counte
                 continue
             for value in op.results:
                 shard = shards.get(value)
-                if shard and all(loop in loops for loop in loops_around[shard.value]):
-                    depths = tuple(map(loops.index, loops_around[shard.value]))
-                    found[value] = Counterpart(shard.value, value.type, shard.tiling, groups, depths)
+                instances = prediction.later_lineage.instances(shard.value, loops_around) if shard else []
+                if shard and (placed := _placed(instances, loops_around, loops)):
+                    found[value] = Counterpart(placed[0], value.type, shard.tiling, groups, placed[1])
 
     visit(written.module.main.body, [], (), None)
     return found
+
+
+def _placed(
+    instances: Sequence[Instance], loops_around: Mapping[Value, Sequence[Op]], written: list[Op]
+) -> tuple[tuple[Local, ...], tuple[int, ...]] | None:
+    """With the depths of the `written` loops that they all follow. None if their own loops do not fit those."""
+    local, depths = [], set()
+    for instance in instances:
+        around = loops_around[instance.value]
+        trips = {loop and _first_origin(loop): some for loop, some in instance.trips.items()}
+        if not {*around, *trips} <= {*written} or any(len(trips[loop]) > 1 for loop in trips.keys() - around):
+            return None
+        followed = [loop for loop in written if loop in around or loop in trips]
+        loops = tuple((around.index(loop) if loop in around else None, trips.get(loop)) for loop in followed)
+        local.append(Local(instance.value, loops))
+        depths.add(tuple(map(written.index, followed)))
+    return (tuple(local), depths.pop()) if len(depths) == 1 else None
 
 
 def _shards(prediction: Prediction, written: Inlined) -> Iterator[tuple[Value, Sharded]]:

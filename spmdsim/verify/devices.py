@@ -24,6 +24,7 @@ from spmdsim.runtime.launch import Launch
 from spmdsim.runtime.recorder import communicates
 from spmdsim.runtime.registry import Frame, Kernel
 from spmdsim.runtime.rendezvous import Stopped
+from spmdsim.verify.counterparts import Local
 
 _MOST_KEPT_BYTES = 256 << 20
 _BYTES_PER_ENTRY = 300
@@ -36,9 +37,9 @@ NOTHING, NAN, ZEROS, NUMBERS = range(4)
 
 @dataclass(eq=False)
 class Order:
-    """For the shards of a per-device value. Those of `groups[device]` are handed over together, to so many `takers`."""
+    """For the shards in `local` values. Those of `groups[device]` are handed over together, to so many `takers`."""
 
-    value: Value
+    local: Sequence[Local]
     groups: Sequence[Group]
     takers: int
 
@@ -48,9 +49,10 @@ class Devices:
 
     def __init__(self, launch: Launch, orders: Iterable[Order]) -> None:
         self._launch = launch
-        self._orders: defaultdict[Value, list[Order]] = defaultdict(list)
+        self._orders: defaultdict[Value, list[tuple[Order, Local]]] = defaultdict(list)
         for order in orders:
-            self._orders[order.value].append(order)
+            for local in order.local:
+                self._orders[local.value].append((order, local))
         self.carried = {op: NOTHING for op in launch.module.main.body.walk() if communicates(op)}
         self.results: Future[dict[int, list[Any]]] = Future()
         self._kept: defaultdict[Hashable, dict[int, Array]] = defaultdict(dict)
@@ -134,8 +136,8 @@ class Devices:
             process, results = frame[0], run(frame, *operands)
             for i, orders in wanted if self._is_watched else ():
                 shard = results[i].copy() if copies else results[i]
-                for order in orders:
-                    kept[order, order.groups[process.id][0], process.iterations][process.id] = shard
+                for order, local in orders:
+                    kept[order, order.groups[process.id][0], local.iterations(process.iterations)][process.id] = shard
                     self._kept_bytes += shard.nbytes + _BYTES_PER_ENTRY
             if self._kept_bytes > _MOST_KEPT_BYTES:
                 self._pause(process)

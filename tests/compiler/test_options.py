@@ -32,10 +32,10 @@ def test_flags_come_from_the_environment_then_jit_then_the_call(monkeypatch):
 
 
 def test_a_flag_that_bears_on_collectives_and_is_not_modelled_is_named():
-    assert "xla_gpu_enable_pipelined_all_gather" in caveats(xla_gpu_enable_pipelined_all_gather=True)
-    assert "collective-pipeliner" in caveats(xla_disable_hlo_passes="collective-pipeliner")
+    assert "xla_gpu_enable_pipelined_p2p" in caveats(xla_gpu_enable_pipelined_p2p=True)
+    assert "all-reduce-simplifier" in caveats(xla_disable_hlo_passes="all-reduce-simplifier")
     assert not caveats(xla_dump_to="x", xla_gpu_autotune_level=0, xla_gpu_all_reduce_combine_threshold_bytes=1)
-    assert not caveats("cpu", xla_gpu_enable_pipelined_all_gather=True)
+    assert not caveats("cpu", xla_gpu_enable_pipelined_p2p=True)
 
 
 def test_a_tpu_gets_the_shared_passes_and_a_caveat():
@@ -44,7 +44,17 @@ def test_a_tpu_gets_the_shared_passes_and_a_caveat():
     assert [c.kind for c in plan.optimized().collectives] == ["reduce_scatter"]
 
 
-@pytest.mark.parametrize("flags", ["--xla_a", {1: 2}, {"xla_gpu_all_reduce_combine_threshold_bytes": "much"}])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--xla_a",
+        {1: 2},
+        {"xla_gpu_all_reduce_combine_threshold_bytes": "much"},
+        {"xla_gpu_pipeline_all_gather": True},
+        {"xla_gpu_enable_pipelined_all_gather": "on"},
+        {"exec_time_optimization_effort": "high"},
+    ],
+)
 def test_bad_flags(flags):
     with pytest.raises(spmdsim.InputError, match="Give"):
         spmdsim.predict(gradient, X, compiler_options=flags)
@@ -84,18 +94,24 @@ def level_o1():
     jax.config.update("jax_optimization_level", "UNKNOWN")
 
 
-def test_jaxs_optimization_level_is_named_however_it_is_given(level_o1):
-    assert "optimization_level O1" in caveats() == caveats(optimization_level=19)
-    assert not caveats(optimization_level="UNKNOWN")
+def rolls(x):
+    return jax.lax.fori_loop(0, 4, lambda _, x: jax.numpy.roll(x, 1, 0), x)
+
+
+def test_jaxs_optimization_level_counts_however_it_is_given(level_o1):
+    def counts(platform="gpu", **flags):
+        plan = spmdsim.predict(rolls, X, platform=platform, compiler_options=flags)
+        return [c.count for c in plan.optimized().collectives]
+
+    assert counts() == counts(optimization_level=19) == counts(optimization_level="o2") == [2, 2] and not caveats()
+    assert counts(optimization_level="UNKNOWN") == counts("cpu") == counts("tpu") == [4]
+    assert "optimization level" in caveats("tpu")
 
 
 @pytest.mark.needs_gpu_compiler
 def test_xla_is_observed_at_jaxs_optimization_level(level_o1):
-    def loop(x):
-        return jax.lax.fori_loop(0, 4, lambda _, x: jax.numpy.roll(x, 1, 0), x)
-
     levels = {}, {"optimization_level": "UNKNOWN"}
-    unrolled, plain = (spmdsim.observe(loop, X, platform="gpu", stage="final", compiler_options=o) for o in levels)
+    unrolled, plain = (spmdsim.observe(rolls, X, platform="gpu", stage="final", compiler_options=o) for o in levels)
     assert ([c.count for c in unrolled.collectives], [c.count for c in plain.collectives]) == ([2, 2], [4])
 
 

@@ -9,6 +9,7 @@ and XLA agrees with one of the two:
 
 A behaviour of another back end adds `platform="gpu"`, and one of a pass after partitioning `stage="final"`. One that
 changes no collective gives the `sign` that it leaves in XLA's HLO, or with `stage="buffers"` in its buffer assignment.
+With `stage="options"`, XLA has the behaviour if it takes the `flags`.
 """
 
 import dataclasses
@@ -287,6 +288,25 @@ def any_all_reduce_is_split(m):
         return m.pin(a.sum(0), "x"), m.pin(b.sum(0))
 
     return f, [m.arg((8, 16), ("x", "y")), m.arg((2, 4), "x")]
+
+
+@probe(x=2, platform="gpu", stage="options", flags={"xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON"})
+def pipelining_has_modes(m):
+    return jnp.negative, [m.arg((8,), "x")]
+
+
+@probe(x=2, platform="gpu", stage="options", flags={"exec_time_optimization_effort": 0.2})
+def has_effort_option(m):
+    return jnp.negative, [m.arg((8,), "x")]
+
+
+@probe(x=2, platform="gpu", stage="final", flags={"optimization_level": "O1"}, sign='"n":"7"')
+def o1_pipelines_offloading(m):
+    def f(stack):
+        away = lax.map(lambda row: jax.device_put(jnp.sin(row), jax.memory.Space.Host), stack)
+        return jax.device_put(away, jax.memory.Space.Device)
+
+    return f, [m.arg((8, 16), None, "x")]
 
 
 @probe(x=2, platform="gpu", stage="final", sign=r"f32\[3,16,8\]\{2,0,1\}.* while\(")

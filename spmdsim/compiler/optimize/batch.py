@@ -9,10 +9,10 @@ in their `LAUNCH` attribute. XLA: `collective_combiner_utils.h`, and the four co
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from spmdsim.compiler.flags import Flags
-from spmdsim.compiler.optimize.collectives import is_plain, reason_after, reduction_of
+from spmdsim.compiler.optimize.collectives import is_pipelined, is_plain, reason_after, reduction_of
 from spmdsim.compiler.optimize.dependencies import Dependencies
 from spmdsim.compiler.passes import Compilation, GraphPass
 from spmdsim.ir import Block, Op
@@ -20,6 +20,13 @@ from spmdsim.ir.graph import Graph
 from spmdsim.ir.ops import LAUNCH, group_mode, written_groups
 
 _MOST_MEMBERS = 256
+
+
+def launch_together(batch: Sequence[Op], compilation: Compilation) -> None:
+    launch = {LAUNCH: len(compilation.batches)}
+    numbered = {attrs: attrs.replace(**launch) for attrs in {op.attrs for op in batch}}
+    for op in batch:
+        op.attrs, compilation.batches[op] = numbered[op.attrs], batch
 
 
 def _combiner(kind: str, xla: str) -> GraphPass:
@@ -37,11 +44,9 @@ def _combiner(kind: str, xla: str) -> GraphPass:
                 continue
             ordered, needs = compilation.state(Dependencies, graph, block).among(ops, compilation.batches)
             for batch in _batches(ordered, needs, limit, flags):
-                launch = {LAUNCH: len(compilation.batches)}
-                numbered = {attrs: attrs.replace(**launch) for attrs in {op.attrs for op in batch}}
+                launch_together(batch, compilation)
                 for op in batch:
-                    op.attrs, op.why = numbered[op.attrs], reason_after(op, name)
-                    compilation.batches[op] = batch
+                    op.why = reason_after(op, name)
 
     return GraphPass(name, xla, run)
 
@@ -86,4 +91,5 @@ def _key(op: Op, flags: Flags) -> Hashable:
         "reduce_scatter": flags.xla_gpu_enable_reduce_scatter_combine_by_dim and op.attrs.get("scatter_dimension"),
     }
     arithmetic = (reduction_of(op) or op, op.result.type.dtype) if op.regions else None
-    return group_mode(op), groups.fingerprint, arithmetic, by_dim.get(op.name)
+    stands_apart = is_pipelined(op) and op.name != "collective_permute"
+    return group_mode(op), groups.fingerprint, arithmetic, by_dim.get(op.name), stands_apart

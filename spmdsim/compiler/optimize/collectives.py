@@ -9,7 +9,23 @@ from spmdsim.ir import Op, Value
 from spmdsim.ir.builder import combiner
 from spmdsim.ir.graph import Graph
 from spmdsim.ir.ops import combining_op, group_mode
+from spmdsim.records.collective import KINDS
 from spmdsim.records.reason import WRITTEN_BY_USER, Reason
+
+MOVED_BACKWARDS = "move to the previous iteration"
+MOVED_FORWARDS = "move to the next iteration"
+
+
+def is_collective(op: Op) -> bool:
+    """As XLA counts them: without sends and receives."""
+    if op.name == "custom_call":
+        return op.attrs.call_target_name == "ragged_all_to_all"
+    return op.name in KINDS and op.name != "send"
+
+
+def is_pipelined(op: Op) -> bool:
+    """Whether the collective works for another iteration than its neighbours, or is the first or last of such."""
+    return op.why is not None and not {MOVED_BACKWARDS, MOVED_FORWARDS}.isdisjoint(op.why.passes)
 
 
 def is_plain(op: Op) -> bool:

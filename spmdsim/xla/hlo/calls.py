@@ -49,7 +49,7 @@ def roots(module: HloModule) -> list[Computation]:
 
 def walk(module: HloModule, arguments: Sequence[int | None] = ()) -> Iterator[Visit]:
     """Every instruction, once for each place that its computation is called from. Known `arguments` can fix trips."""
-    visits = (visit for root in roots(module) for visit in _walk(module, Scope(root, [*arguments]), Runs(), 0, 0))
+    visits = (visit for root in roots(module) for visit in _walk(Scope(module, root, [*arguments]), Runs(), 0, 0))
     for seen, visit in enumerate(visits):
         if seen > MAX_VISITS:
             raise LimitError(
@@ -58,9 +58,8 @@ def walk(module: HloModule, arguments: Sequence[int | None] = ()) -> Iterator[Vi
         yield visit
 
 
-def _walk(
-    module: HloModule, scope: Scope, runs: Runs, depth: int, nesting: int, caller: Visit | None = None
-) -> Iterator[Visit]:
+def _walk(scope: Scope, runs: Runs, depth: int, nesting: int, caller: Visit | None = None) -> Iterator[Visit]:
+    module = scope.module
     if nesting > MAX_DEPTH:
         raise InputError(f"The HLO's computations call each other over {MAX_DEPTH} deep, or in a circle. Is it intact?")
     for instruction in scope.computation.instructions.values():
@@ -69,16 +68,16 @@ def _walk(
         if missing and module.entry and not module.is_cut:
             raise instruction.error(f"calls %{missing[0]}, which is not there")
         if instruction.opcode == "while":
-            loop = Loop(module, scope, instruction)
+            loop = Loop(scope, instruction)
             trips, carry = loop.trips(), [loop.invariants()]
             yield Visit(instruction, scope.computation, runs, depth, trips)
             for part, inner in zip((loop.test, loop.body), runs.in_loop(trips, module.source(instruction))):
-                yield from _walk(module, Scope(part, list(carry)), inner, depth + 1, nesting + 1)
+                yield from _walk(Scope(module, part, list(carry)), inner, depth + 1, nesting + 1)
             continue
         yield (visit := Visit(instruction, scope.computation, runs, depth, None, caller))
         for i, name in enumerate(names):
             if name in module.computations:
                 operands = scope.operands(instruction)
                 arguments = operands[i + 1 : i + 2] if instruction.opcode == "conditional" else operands
-                called = Scope(module.computations[name], arguments)
-                yield from _walk(module, called, runs, depth, nesting + 1, visit)
+                called = Scope(module, module.computations[name], arguments)
+                yield from _walk(called, runs, depth, nesting + 1, visit)

@@ -1,6 +1,6 @@
 """How often a `while` goes round.
 
-Late in compilation XLA writes that down. Right after partitioning it has to be worked out from what every `scan`
+Late in compilation XLA usually writes that down. Otherwise it has to be worked out from what every `scan`
 looks like: one carried integer starts at a constant, gains a constant in the body, and meets a constant in the test.
 
     body:  next = add(carry#0, 1)         test:  compare(carry#0, 24), direction=LT         start:  tuple(0, ...)
@@ -37,11 +37,16 @@ Known = int | Carried | Lazy | list["Known"] | None
 class Scope:
     """A computation, with what is known of the arguments of one call to it."""
 
-    def __init__(self, computation: Computation, arguments: list[Known]) -> None:
-        self.computation, self.arguments = computation, arguments
+    def __init__(self, module: HloModule, computation: Computation, arguments: list[Known]) -> None:
+        self.module, self.computation, self.arguments = module, computation, arguments
 
     def operands(self, instruction: Instruction) -> list[Known]:
         return [Lazy(self, name) for name in instruction.operands]
+
+    def inside(self, instruction: Instruction) -> Scope | None:
+        """The computation of a fusion, as this one calls it."""
+        called = instruction.opcode == "fusion" and self.module.computations.get(instruction.attribute("calls") or "?")
+        return Scope(self.module, called, self.operands(instruction)) if called else None
 
 
 def _force(value: Known, steps: int = _MAX_STEPS) -> Known:
@@ -66,6 +71,8 @@ def _evaluate(scope: Scope, instruction: Instruction, steps: int) -> Known:
         return _element(scope.arguments, _integer(instruction.literal), steps)
     if opcode == "tuple":
         return operands
+    if fused := scope.inside(instruction):
+        return _force(Lazy(fused, fused.computation.root), steps)
     if opcode in ("copy", "opt-barrier") and operands:
         return _force(operands[0], steps)
     if opcode == "convert" and operands and instruction.text.startswith(("s32[]", "s64[]")):
@@ -98,13 +105,13 @@ def _integer(text: str | None) -> int | None:
 class Loop:
     """A `while` instruction as one call of its computation sees it."""
 
-    def __init__(self, module: HloModule, scope: Scope, instruction: Instruction) -> None:
-        empty = Computation("")
+    def __init__(self, scope: Scope, instruction: Instruction) -> None:
+        module, empty = scope.module, Computation("")
         self.test = module.computations.get(instruction.attribute("condition") or "?", empty)
         self.body = module.computations.get(instruction.attribute("body") or "?", empty)
-        self._text = instruction.text
+        self._text, self._in_test = instruction.text, Scope(module, self.test, [Carried()])
         self._start = _force(next(iter(scope.operands(instruction)), None))
-        self._next = _force(Lazy(Scope(self.body, [Carried()]), self.body.root))
+        self._next = _force(Lazy(Scope(module, self.body, [Carried()]), self.body.root))
 
     def invariants(self) -> list[Known]:
         """The carry as every iteration sees it: the starting value of each element that the body hands on unchanged."""
@@ -114,10 +121,12 @@ class Loop:
     def trips(self) -> int | None:
         if stated := re.search(r'known_trip_count\\?":\s*\{(?:\\?"n\\?":\s*\\?"?(\d{1,18}))?', self._text):
             return int(stated[1] or 0)
-        test = self.test.instructions.get(self.test.root)
+        scope, test = self._in_test, self.test.instructions.get(self.test.root)
+        if test and (fused := scope.inside(test)):
+            scope, test = fused, fused.computation.instructions.get(fused.computation.root)
         if test is None or test.opcode != "compare" or len(test.operands) != 2:
             return None
-        left, right = (self._progress(_force(side)) for side in Scope(self.test, [Carried()]).operands(test))
+        left, right = (self._progress(_force(side)) for side in scope.operands(test))
         if left is None or right is None:
             return None
         return trips_while(left[0] - right[0], test.attribute("direction"), left[1] - right[1])
