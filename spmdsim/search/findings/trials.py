@@ -19,6 +19,7 @@ from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.names import axes_of, folded
 from spmdsim.compiler.driver import optimized
 from spmdsim.compiler.optimize.all_gathers import cancel_all_gathers, permute_instead
+from spmdsim.compiler.optimize.hoist import hoist_all_reduces
 from spmdsim.compiler.optimize.narrow import narrow_collectives
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost, priced
@@ -95,16 +96,17 @@ class Trials:
         """Its share of the time of what the later passes made of it. None of it, if they undo the waste."""
         return (c.bytes * c.runs / max(self._sent[_purpose(c)], 1)) * sum(
             seconds
-            for (count, dtype), seconds in self._finished[_purpose(c)].items()
-            if (found.name != "sum-in-loop" or count == c.count) and (found.name != "late-cast" or dtype == c.dtype)
+            for (is_hoisted, dtype), seconds in self._finished[_purpose(c)].items()
+            if (found.name != "sum-in-loop" or not is_hoisted) and (found.name != "late-cast" or dtype == c.dtype)
         )
 
     @cached_property
-    def _finished(self) -> dict[Hashable, dict[tuple[int | None, str], float]]:
-        """The time of the finished program's collectives, by purpose, and then by count and element type."""
-        seconds: dict[Hashable, dict[tuple[int | None, str], float]] = defaultdict(lambda: defaultdict(float))
+    def _finished(self) -> dict[Hashable, dict[tuple[bool, str], float]]:
+        """The time of the finished program's collectives by purpose, by whether they left a loop, and by type."""
+        seconds: dict[Hashable, dict[tuple[bool, str], float]] = defaultdict(lambda: defaultdict(float))
         for c in self.cost.collectives:
-            seconds[_purpose(c)][c.count, c.dtype] += self.cost.seconds_of(c) * c.runs
+            is_hoisted = c.why is not None and hoist_all_reduces.name in c.why.passes
+            seconds[_purpose(c)][is_hoisted, c.dtype] += self.cost.seconds_of(c) * c.runs
         return seconds
 
     @cached_property
