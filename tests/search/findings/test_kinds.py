@@ -133,6 +133,11 @@ def test_what_the_targets_compiler_removes_is_not_reported():
     assert spmdsim.predict(*late_cast(False), platform="gpu").findings == []
 
 
+def test_a_sum_is_still_in_its_loop_once_that_is_unrolled():
+    plan = spmdsim.predict(*sum_in_loop(False), platform="gpu", compiler_options={"optimization_level": "O1"})
+    assert [finding.name for finding in plan.findings] == ["sum-in-loop"]
+
+
 def test_what_is_too_small_to_matter_is_not_reported():
     def f(small, large):
         return on.pin(jnp.exp(on.pin(small, None, "a")), "a"), large @ large.T @ large
