@@ -241,7 +241,7 @@ class Graph(Builder):
             self._enter(new, block, op.position)
             for region in new.regions if new.name in WITH_BODY else ():
                 self.open(region, new)
-        self.journal += zip(ops, itertools.repeat(Change.WRITTEN))
+        self.journal += zip(ops, itertools.repeat(WRITTEN))
         roots = self._roots[block]
         place = next(i for i, root in enumerate(roots) if root.name == "return" or root.position >= op.position)
         roots[place:place] = filter(self.has_effect, ops)
