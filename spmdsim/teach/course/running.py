@@ -45,7 +45,7 @@ class Kernel:
 
     def _evaluate(self, code: str) -> Any:
         self._count += 1
-        name, tree = f"In[{self._count}]", ast.parse(code)
+        name, tree = f"<cell {self._count}>", ast.parse(code)
         linecache.cache[name] = len(code), None, code.splitlines(keepends=True), name
         last = tree.body.pop() if isinstance(tree.body[-1], ast.Expr) else None
         exec(compile(tree, name, "exec"), self.variables)
