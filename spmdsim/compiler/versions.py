@@ -114,7 +114,7 @@ class Behaviours:
     """Whether such an op's results go to every device at once, even if only the next callback reads them."""
 
     late_calls_are_opaque: bool = _since("0.11.1")
-    """Whether XLA for CPU compiles a call marked for late inlining as a program of its own, which we do not model."""
+    """Whether XLA for CPU compiles a call marked `Inline.XLA_LATE` as a program of its own, which we do not model."""
 
     reshape_links_unaligned_dims: bool = _since("0.12.0")
     """Whether a sharding crosses a reshape between major dimensions with no common factor, as in 3 × 2 to 2 × 3."""

@@ -128,7 +128,11 @@ class Context(Builder):
         return self.job.options.behaviours
 
     def within(self, groups: DeviceArray) -> Context:
-        """The context of one row of `groups`. Later ops get the same one, with its reshards."""
+        """The context of one row of `groups`. Later ops get the same one, with its reshards.
+
+        A known gap: where the groups lie along parts of an axis, XLA can list the same groups in two ways. Two dots
+        that need one operand then gather it twice, and here they gather it once.
+        """
         if groups not in self._inner:
             everyone = groups.in_each(self.groups)
             rows = everyone.reshape(everyone.size // groups.shape[1], groups.shape[1])
@@ -183,7 +187,12 @@ class Context(Builder):
         return Tiling.replicated(rank, self.size)
 
     def reshard(self, x: Sharded, target: Tiling) -> Sharded:
-        """`x` cut by `target`. Each reshard is made once in a block, and the way back is free."""
+        """`x` cut by `target`. Each reshard is made once in a block, and the way back is free.
+
+        That memory does not reach past a sharding constraint, into a loop's or a branch's body or a manual region, or
+        to a function's lone result. Nor is there a free way back for the results of an op that has several, or for a
+        dot's sum that was sliced after its all-reduce.
+        """
         if x.tiling is target:
             return x
         return self.reshard_by(self.hooks.resharder(self, x, target), x, target)

@@ -90,7 +90,10 @@ class ReasonTracker:
         self.names.pop()
 
     def reason(self, op: Op | None, kind: str) -> Reason:
-        """The reason for an op of this kind, written now on behalf of `op`."""
+        """The reason for an op of this kind, written now on behalf of `op`.
+
+        Inside a group of devices, it shows an operand as the whole array, and a partial result as one group's part.
+        """
         *within, rule = self.names or [kind.replace("_", "-")]
         name = op.name if op and not self.returning else "return"
         if not self.open_reshards:

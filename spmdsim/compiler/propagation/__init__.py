@@ -9,6 +9,9 @@ export        the annotated module
 reshards      the conflicts that Shardy settles itself
 unreduced     where partial results are summed, which partial_sums writes out
 causes        from any axis of any value back to an annotation
+
+Besides what JAX writes, a module may have priorities, sub-axes, replicated axes and `sdy.propagation_barrier`.
+`tools/shardy_check.py` compares every value's sharding with the one in Shardy's own dumps.
 """
 
 from spmdsim.compiler.propagation.causes import Causes

@@ -3,7 +3,9 @@
 A constant has a slot for each use, and so has all that is computed from constants alone. One mask used by two layers
 says nothing about the layers, and must not carry a sharding from one to the other. But a table that is broadcast over
 the batch rarely gets a sharding at all, and then its copies would all be alike. So a build may bet on that, and let the
-broadcasts share one table. `Network.shared` lists the slots that must stay unsharded for the bet to hold.
+broadcasts share one table. `Network.shared` lists the slots that must stay unsharded for the bet to hold. If it
+holds, the annotated module shows the table once, where Shardy's has each copy. A transpose is not among the ops that
+keep a value constant, so a transposed mask does carry a sharding between its users.
 
 A value that passes through a loop, a branch or a `shard_map` gets an *edge*: a node that links what goes in to what
 comes out. A loop's carry has the edge `initial, yielded -> result`, and the body's argument always equals the result.

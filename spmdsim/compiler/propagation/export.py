@@ -98,6 +98,7 @@ class Exporter:
         op, results = node.op, node.slots[node.count :]
         operands = tuple(self.values[slot] for slot in node.slots[: node.count])
         if op.name == "sdy.propagation_barrier":
+            # A known gap: on jax 0.10.2, XLA may reshard otherwise for a concatenation that reads a barrier directly.
             self.values[results[0]] = operands[0]
             self.dropped[results[0]] = Value(operands[0].type, None, self.closed[results[0]])
             return

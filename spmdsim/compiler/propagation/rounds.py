@@ -3,6 +3,9 @@
 Ops that pass a sharding on unchanged go first, since they leave no doubt. So in `a @ w + c` the add gives the product
 the sharding of `c` in the first round, and the matmul, which waits for the third, finds it settled.
 
+The pass-through ops are the elementwise ones, reshapes and transposes. The edges of loops and branches also take part
+from the first round. Shardings cross dynamic slices and updates forwards from the first, and backwards from the third.
+
 Shardy: `op_priority_propagation.cc`.
 """
 

@@ -132,7 +132,10 @@ class _Writer:
 
 
 def _slice_of_pad(found: _Matches, op: Op) -> list[Op] | None:
-    """One halo exchange instead of two, if some cut dimension is both padded and sliced."""
+    """One halo exchange instead of two, if some cut dimension is both padded and sliced.
+
+    The operand, the pad and the slice must have one tiling, with no stride and no interior padding.
+    """
     pad, tiling = found.private(op.operands[0], "pad"), found.tiling_of(op.result)
     if pad is None or any(found.tiling_of(value) is not tiling for value in (pad.result, pad.operands[0])):
         return None
@@ -149,7 +152,7 @@ def _slice_of_pad(found: _Matches, op: Op) -> list[Op] | None:
 
 
 def _two_slices_swapped(found: _Matches, op: Op) -> list[Op] | None:
-    """The end of an array, then its start, is a rotation."""
+    """The end of an array, then its start, is a rotation, provided that the result is tiled like the array."""
     dim, tiling = op.attrs.dimension, found.tiling_of(op.result)
     if len(op.operands) != 2 or tiling.counts[dim] == 1:
         return None

@@ -20,7 +20,10 @@ from spmdsim.compiler.partition.sides import Dim, on
 
 
 def mixes_channels(c: Contraction) -> bool:
-    """Whether a device's kernel reads several input features of a feature group. XLA then gives up."""
+    """Whether a device's kernel reads several input features of a feature group. XLA then gives up.
+
+    So a depthwise convolution is partitioned well, and other grouped convolutions go straight to the last resorts.
+    """
     inputs = on(RHS, c.roles.contracting)[0]
     return c.roles.feature_groups > 1 and c.shard(RHS).shape[inputs] > 1
 

@@ -83,7 +83,11 @@ def _as_batch(n: int) -> Window:
 
 
 def _convolve(ctx: Context, op: Op, roles: Roles, image: Value, kernel: Value, /, **changes: Any) -> Value:
-    """One device's convolution, with windows and group counts that suit its shards."""
+    """One device's convolution, with windows and group counts that suit its shards.
+
+    Under `vmap`, XLA can misplace the examples of a kernel's gradient if they are cut. Here each example keeps its own
+    gradient.
+    """
     attrs, numbers = op.attrs.replace(**changes), op.attrs.dimension_numbers
     windows, reversal = _windows(attrs, kernel.shape), list(attrs.window_reversal)
     shape = list(image.shape)

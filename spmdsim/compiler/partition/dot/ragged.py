@@ -7,6 +7,8 @@ whole. The others are cut as in a plain dot. On a mesh x=2, y=4, with 4 experts:
 
 Shardy reshards the operands beforehand so that they agree, and there is no ladder to climb.
 
+JAX emits this op for TPUs. For a CPU it writes a plain dot with a mask.
+
 XLA: HandleRaggedDot.
 """
 

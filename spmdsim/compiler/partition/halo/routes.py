@@ -112,7 +112,12 @@ class _Request(NamedTuple):
 
 @memoised
 def compact(reach: Reach, shard_size: int, extent: int) -> CompactRoute:
-    """Each sender works through the requests made of it, at most one in each permute."""
+    """Each sender works through the requests made of it, at most one in each permute.
+
+    This is planned shard by shard, once for each distinct window, so it takes longer on a larger mesh. Halos by
+    neighbour come from formulas and do not. Even `jnp.pad(u, 1)` comes here once a dimension has more than about twice
+    as many shards as a shard has elements.
+    """
     requests: dict[int, list[_Request]] = {}
     for i in range(reach.shards):
         start = reach.start(i)

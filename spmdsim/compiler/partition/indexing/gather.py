@@ -35,7 +35,11 @@ Solver = Callable[[Context, Op, Indexing, Sharded, Sharded], Sharded]
 
 @partition_rule("gather")
 def gather(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Sharded:
-    """Costs what the best method does, and then what is left inside its groups."""
+    """Costs what the best method does, and then what is left inside its groups.
+
+    If listed dimensions are split inside another method's groups and the slices are then resharded, XLA can write an
+    invalid program. Here that reshard uses the shape that one group sees.
+    """
     if want.owner is not None:
         return on_whole_arrays(ctx, op, args, want)[0]
     table, indices = (arg if arg.tiling.owner is None else ctx.replicate(arg) for arg in args)

@@ -1,8 +1,9 @@
 """Choosing among the methods that apply, by trying each.
 
-Batching always wins. The others are each run once on a draft that is thrown away, with whatever is
-left inside a group simply replicated. The one whose largest op needs least memory wins, and of
-equals the one that sends least. For `table[1024@x, 64]` and `indices[16@x]` on four devices:
+Batching and counted dimensions always win, in that order. The others are each run once on a draft
+that is thrown away, with whatever is left inside a group simply replicated. The one whose largest
+op needs least memory wins, and of equals the one that sends least. For `table[1024@x, 64]` and
+`indices[16@x]` on four devices:
 
     split the listed dimension       gathers the table, whose all-gather then holds 320 KiB
     split the looked-up dimension    gathers the indices, and holds 68 KiB in the gather itself

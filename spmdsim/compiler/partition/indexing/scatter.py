@@ -54,7 +54,11 @@ Solver = Callable[[Context, Op, Indexing, Sides, Tiling], list[Sharded]]
 
 @partition_rule("scatter")
 def scatter(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> list[Sharded]:
-    """Costs what the best method does, and then what is left inside its groups."""
+    """Costs what the best method does, and then what is left inside its groups.
+
+    The indices are split only if the scatter adds, multiplies, or takes a minimum or a maximum. So `x.at[i].set(u)`
+    gathers `i` and `u`. A known gap: for a scatter into several tables, XLA may choose other methods.
+    """
     if want.owner is not None:
         return on_whole_arrays(ctx, op, args, want)
     args = [arg if arg.tiling.owner is None else ctx.replicate(arg) for arg in args]

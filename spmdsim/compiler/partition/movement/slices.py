@@ -74,6 +74,10 @@ def reverse(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Results:
 
 
 def _result(value: Value, shape: Shape, tiling: Tiling, operand: Sharded) -> Sharded:
-    """A result whose shard may be its operand's own, as for `x[:-1]`. It is another array all the same."""
+    """A result whose shard may be its operand's own, as for `x[:-1]`. It is another array all the same.
+
+    A known gap: if a pad only adds or drops an uneven dimension's padding, as in the gradient of a shift, XLA reshards
+    the pad and its operand as one array. We reshard each.
+    """
     result = Sharded(value, shape, tiling)
     return result.copy() if value is operand.value else result

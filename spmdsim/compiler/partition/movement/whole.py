@@ -50,7 +50,11 @@ def concatenate(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Resu
 
 @partition_rule("sort")
 def sort(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Results:
-    """As `concatenate`, but everything is gathered if the results are wanted in different tilings."""
+    """As `concatenate`, but everything is gathered if the results are wanted in different tilings.
+
+    A known gap: in a partly manual region, XLA in jax 0.10.2 can move a result that nothing reads back to its tiling.
+    We do not.
+    """
     if any(ctx.tiling_of(result) is not want for result in op.results[1:]):
         return on_whole_arrays(ctx, op, args, want)
     return on_whole_dims(ctx, op, args, want, (op.attrs.dimension,))

@@ -28,7 +28,10 @@ from spmdsim.sharding.tiling import Shape, Tiling
 
 @partition_rule("chlo.scan")
 def scan(ctx: Context, op: Op, args: list[Sharded], want: Tiling) -> Results:
-    """Free along a whole dimension. Along a cut one the shards' totals are gathered, or else the tiles move."""
+    """Free along a whole dimension. Along a cut one the shards' totals are gathered, or else the tiles move.
+
+    Gathering the totals takes an associative scan, and a dimension that its tiles divide evenly.
+    """
     dim, shape = op.attrs.dimension, op.result.shape
     count = sum(arg.rank == len(shape) for arg in args)
     outputs = op.results[:count]

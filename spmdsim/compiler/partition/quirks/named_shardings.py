@@ -11,6 +11,9 @@ a: f32[16@x,8],
 `TwoForms` keeps track of that from the hooks. A rule needs this file only if XLA works out its tilings as device
 arrays: then it calls `reshard_unnamed`. For older XLAs, the functions here add nothing.
 
+This holds since jax 0.11.2. The tiling that a reshape or a windowed op asks for is unnamed too. A sharding constraint
+gives a value its names back.
+
 XLA: the calls of V3ToV2Sharding in HandleDotHelper and HandleReshape, and GetReshardAllToAllSourceTargetDims.
 """
 

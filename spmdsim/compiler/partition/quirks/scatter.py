@@ -62,6 +62,9 @@ def _updates_without_clashes(p: Indexing, mesh: Shape) -> Tiling:
     """Newer XLAs first gather the updates wherever they share an axis with the table's rows, unless they are scalars.
 
     `mesh` has the sizes of the program's axes. Axes of different meshes never clash.
+
+    This rule is inferred from XLA's dumps, and has a known gap: for a few scatters whose indices are cut too, XLA does
+    not gather the updates, and we do.
     """
     table, _, slices = p.tilings
     if not p.behaviours.scatter_gathers_clashing_updates or slices.rank == len(p.roles.indexed):

@@ -6,6 +6,9 @@ Each device cuts its rows into as many pieces of columns as x has devices, sends
 those columns, and stacks the rows that it receives: one all-to-all. Three counts that go round take two such *trades*,
 and trades among different dimensions share one all-to-all.
 
+Our all-to-all splits one dimension and joins another. XLA's splits and joins the same dimension, with reshapes around
+it. So the two have the same elements and groups, but not the same shapes.
+
 XLA: GetReshardAllToAllSourceTargetDims, ReshardWithAllToAll and TryMultipleSourceTargetDims.
 """
 

@@ -100,7 +100,11 @@ def _dimension_to_split(shape: Shape, source: Tiling, target: Tiling) -> tuple[i
 
 
 def _by_splitting(ctx: Context, x: Sharded, target: Tiling, dim: int, kept: int) -> Sharded | None:
-    """Gives the tiles that stay a dimension of their own, so that the others are all there is to move."""
+    """Gives the tiles that stay a dimension of their own, so that the others are all there is to move.
+
+    XLA in jax 0.12.1 aborts if this cuts across mesh axes, as when 2 × 3 tiles are split into 3 and 2. We do what jax
+    0.10.2 does.
+    """
 
     def split(tiling: Tiling) -> Tiling:
         return tiling.recount(replaced(tiling.counts, dim, kept, tiling.counts[dim] // kept))

@@ -105,7 +105,12 @@ def _fetch(
 
 
 def _never_selected(select: Block) -> float | None:
-    """The padding that loses to every input, if `select` is one plain comparison."""
+    """The padding that loses to every input, if `select` is one plain comparison.
+
+    It can still win against inputs that are `-inf` or NaN, so a window at the array's edge may then send its gradient
+    to the padding, here as in XLA. JAX pads such windows itself on CPU, so this affects only a `select_and_scatter`
+    with padding of its own.
+    """
     test = select.returns[0].op
     if test is None or test.name != "compare" or set(test.operands) != set(select.args):
         return None

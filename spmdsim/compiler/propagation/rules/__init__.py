@@ -1,4 +1,7 @@
-"""A sharding rule declares an op's factors and decides nothing. An op without one is a wall that nothing crosses."""
+"""A sharding rule declares an op's factors and decides nothing. An op without one is a wall that nothing crosses.
+
+A rule that an op carries as `sdy.sharding_rule` is used as written, which covers LAPACK and `custom_partitioning`.
+"""
 
 from __future__ import annotations
 

@@ -5,6 +5,9 @@
 
 Order and use counts settle conflicts in propagation, so these passes fold what XLA folds and no more.
 XLA: `MlirToXlaComputation`, the `spmd-partitioner` pipeline up to `ShardyXLA`, and `ConvertHloToStablehlo`.
+
+One difference is deliberate. XLA drops an `sdy.sharding` that is written on an ordinary op. We keep it, so that
+`plan.annotated` can be read back, unless the op is a custom call with several results.
 """
 
 from __future__ import annotations
