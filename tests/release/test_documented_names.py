@@ -12,7 +12,7 @@ import spmdsim
 from spmdsim.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[2]
-MANUAL = "\n".join(page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))))
+MANUAL = "\n".join(page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))))
 CODE = [line for span in re.findall(r"```.*?```|`[^`]+`", MANUAL, re.DOTALL) for line in span.strip("`").splitlines()]
 MODULES = {"spmdsim": spmdsim} | {name: getattr(spmdsim, name) for name in ("plots", "teach", "testing", "xla")}
 MEMBERS = [name for name in dir(spmdsim.Plan) if not name.startswith("_")]
