@@ -14,8 +14,10 @@ Four kinds of code cannot come through here, and `tests/frontend/test_jax_privat
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -178,6 +180,52 @@ def argument_types(lowered: Any) -> list[Any]:
 def argument_shardings(exported: Any) -> Any:
     """The NamedSharding, or None, with which each argument was exported."""
     return exported._in_named_shardings
+
+
+@contextlib.contextmanager
+def partitioning_without_devices(traced: Any) -> Iterator[None]:
+    """JAX refuses a `custom_partitioning`, such as cuDNN's attention, on an `AbstractMesh`.
+
+    Yet it wants the devices only to make a `Mesh` for the partition function, and the abstract one does as well.
+    """
+    from unittest import mock
+
+    with relying_on_jax():
+        from jax._src import core, custom_partitioning, dispatch, mesh
+        from jax._src.interpreters.mlir import _lowerings
+        from jax._src.sharding_impls import ShardingContext
+
+        primitive = custom_partitioning.custom_partitioning_p
+        entry, wanting = _lowerings[primitive], dispatch.prim_requires_devices_during_lowering
+
+    def calls_the_host(jaxpr: Any) -> bool:
+        names = (eqn.primitive.name for eqn in jaxpr.eqns if eqn.primitive in wanting)
+        return any(name.endswith(("callback", "inspect_sharding")) for name in names) or any(
+            map(calls_the_host, core.subjaxprs(jaxpr))
+        )
+
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+        axes = ctx.module_context.axis_context
+        if not isinstance(axes, ShardingContext):
+            if set(axes.manual_axes) != set(axes.mesh.axis_names):
+                raise ValueError("In a shard_map over only some axes, a custom_partitioning needs a Mesh of devices.")
+            return entry.rule(ctx, *values, **params)
+        avals = *ctx.avals_in, *traced.jaxpr.in_avals
+        meshes = (aval.sharding.mesh for aval in avals if isinstance(aval, core.ShapedArray))
+        abstract = next((each for each in meshes if each.size == axes.num_devices), None)
+        if abstract is None:
+            raise ValueError("A custom_partitioning needs to know the mesh. Give an argument a sharding on it.")
+        numbered = ShardingContext(abstract.size, tuple(range(abstract.size)), abstract)
+        library = SimpleNamespace(Mesh=lambda *_: abstract, thread_resources=mesh.thread_resources)
+        with mock.patch.object(custom_partitioning, "mesh_lib", library):
+            inner = ctx.replace(module_context=ctx.module_context.replace(axis_context=numbered))
+            return entry.rule(inner, *values, **params)
+
+    with (
+        mock.patch.object(dispatch, "jaxpr_has_prim_requiring_devices", calls_the_host),
+        mock.patch.dict(_lowerings, {primitive: dataclasses.replace(entry, rule=lower)}),
+    ):
+        yield
 
 
 @contextlib.contextmanager

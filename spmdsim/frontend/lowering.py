@@ -111,7 +111,13 @@ def lower_traced(traced: jax.stages.Traced, platform: str | None) -> jax.stages.
             except (RuntimeError, ValueError) as error:
                 if "lowering_platforms" not in str(error):
                     raise
-        return traced.lower(lowering_platforms=(platform or "cpu",))
+        try:
+            return traced.lower(lowering_platforms=(platform or "cpu",))
+        except ValueError as error:
+            if "AbstractMesh cannot be used" not in str(error):
+                raise
+        with jax_private.partitioning_without_devices(traced):
+            return traced.lower(lowering_platforms=(platform or "cpu",))
 
 
 @contextlib.contextmanager
