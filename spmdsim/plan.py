@@ -228,6 +228,20 @@ class Plan(Displayable, Uncopied):
         with gc_paused():
             return summary(self._prediction, **filters, skip=skip, allow=allow, rows=rows, target=target, alone=True)
 
+    def overview(self, target: Any = None, *, skip: Iterable[Any] = (), full: bool = False) -> str:
+        """One screen: the step's time on `target`, whether it fits, what to change, and the dearest lines of code.
+
+        `skip` is as for `explain`. `full` lists every line and finding.
+        """
+        from spmdsim.analysis.names import helpers
+        from spmdsim.report.screen import screen
+        from spmdsim.search.findings import findings
+
+        with gc_paused():
+            priced = self.cost(target)
+            found = findings(self._prediction, skip=skip, target=priced)
+            return screen(priced, found, helpers(self._prediction, skip), full=full)
+
     @cached_property
     def findings(self) -> Findings:
         """Avoidable communication and waste, worst first."""
@@ -265,16 +279,18 @@ class Plan(Displayable, Uncopied):
         with gc_paused():
             return memory(self._prediction)
 
-    def save(self, path: str | os.PathLike[str], *, target: Any = None, before: Plan | None = None) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, target: Any = None, before: Plan | None = None, profile: Any = None
+    ) -> None:
         """Writes a `.json` record, an `.html` report, or a folder with every stage as a numbered module.
 
-        `target` is the hardware to estimate for. A report also shows what has changed since the plan `before`. A file
-        that spmdsim did not write, or cannot read, is never replaced.
+        `target` is the hardware to estimate for. A report also shows what has changed since the plan `before`, and a
+        measured `profile` beside the estimate. A file that spmdsim did not write, or cannot read, is never replaced.
         """
         from spmdsim.report.saving import save_plan
 
         with gc_paused():
-            save_plan(self._prediction, path, target, before=before and as_plan(before)._prediction)
+            save_plan(self._prediction, path, target, before=before and as_plan(before)._prediction, profile=profile)
 
     def __repr__(self) -> str:
         from spmdsim.report.text import table

@@ -230,10 +230,13 @@ def sweep(ranked: Ranking, *, ax: Axes | None = None) -> Axes:
     return _tradeoff.draw(_axes(ax), points, title, ranked.memory_limit)
 
 
-def report(plan: Plan, *, target: Any = None, before: Plan | None = None, height: int = 720) -> object:
+def report(
+    plan: Plan, *, target: Any = None, before: Plan | None = None, profile: Any = None, height: int = 720
+) -> object:
     """The report that `plan.save("plan.html")` writes, shown inside a notebook."""
     earlier = None if before is None else _as_plan(before)._prediction
-    return display.Framed(page.render(_as_plan(plan)._prediction, target=target, before=earlier), int(height))
+    shown = page.render(_as_plan(plan)._prediction, target=target, before=earlier, profile=profile)
+    return display.Framed(shown, int(height))
 
 
 def _devices(plan: Plan) -> int:

@@ -1,43 +1,29 @@
-"""Every example in the README and the docs runs, and every link leads somewhere."""
+"""Every example in the README and the docs runs and prints what is shown, and every link leads somewhere."""
 
 import re
-import runpy
-from pathlib import Path
 
 import matplotlib
 import pytest
-
-ROOT = Path(__file__).parents[1]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if page.exists()]
-EXAMPLE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+from manual import PAGES, outputs, refreshed
 
 
-def examples_of(text):
-    """A page's Python blocks as one script, each line on the line that it has in the page."""
-    lines = [""] * text.count("\n")
-    for block in EXAMPLE.finditer(text):
-        first, code = text.count("\n", 0, block.start(2)), block[2].splitlines()
-        lines[first : first + len(code)] = [line.removeprefix(block[1]) for line in code]
-    return "\n".join(lines)
+def test_an_output_may_differ_in_its_figures_and_gaps_only():
+    printed = "step  1,200 µs on\n  8 devices\nmore\nend\n"
+    assert refreshed("step 1.5 ms on 4 devices\n...\nend\n", printed) == printed.replace("more", "...")
+    for shown in ("step 1.5 ms on 4 hosts\n", "step 1.5 ms on 4 devices\nend\n", "end\n...\nmore\n", "step 1 s\n"):
+        assert refreshed(shown, printed) is None
 
 
-def test_examples_keep_their_line_numbers():
-    page = "Text\n```python\na = 1\n```\n```sh\nls\n```\n- item\n  ```python\n  b = 2\n  ```\n"
-    assert {i: line for i, line in enumerate(examples_of(page).split("\n"), 1) if line} == {3: "a = 1", 10: "b = 2"}
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda path: path.name)
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text("utf-8")], ids=lambda p: p.name)
+def test_the_examples_of_a_page_print_what_it_shows(page, tmp_path):
     matplotlib.use("agg")
     import matplotlib.pyplot as plt
 
     text = page.read_text("utf-8")
-    assert len(EXAMPLE.findall(text)) == text.count("```python")
-    script = tmp_path / f"{page.stem.lower().replace('-', '_')}_md.py"
-    script.write_text(examples_of(text), encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
+    assert not re.search("^ +```python", text, re.MULTILINE)  # which would not be run
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        for example, printed in outputs(text, tmp_path):
+            assert example["shown"] and refreshed(example["shown"], printed), printed
     finally:
         plt.close("all")
 

@@ -23,11 +23,11 @@ class Printable(io.TextIOBase):
     """A stream that passes on only `printable` text."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self.stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(printable(text))
+        self.stream.write(printable(text))
         return len(text)
 
     def flush(self) -> None:
-        self._stream.flush()
+        self.stream.flush()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from spmdsim._util import files
-from spmdsim.cli import common, review
+from spmdsim.cli import colour, common, review
 from spmdsim.errors import InputError
 from spmdsim.frontend.script import Script
 
@@ -58,7 +59,12 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(_as_json(parts), indent=2))
     else:
         hidden = ["collectives"] + ["findings"] * (options.subject is not None and not options.fail_on)
-        print("\n\n".join(str(part) for name, part in parts.items() if name not in hidden))
+        shown = [str(part) for name, part in parts.items() if name not in hidden]
+        if seen.cost and options.subject is None:
+            from spmdsim.report.screen import opening
+
+            shown.insert(0, opening(seen.cost, parts["findings"]))
+        colour.show("\n\n".join(shown) + "\n", sys.stdout)
     return int(bool(seen.failures()))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from spmdsim.cli import common, review
+from spmdsim.cli import colour, common, review
 from spmdsim.errors import InputError
 
 
@@ -34,14 +34,21 @@ def run(options: argparse.Namespace) -> int:
         text = stored.dumps(seen.to_json())
     elif options.stage:
         text = getattr(staged, options.stage)
+    elif seen.cost:
+        from spmdsim.report.text import simulated
+
+        text = f"{seen.answer(seen.findings())}\n{simulated(seen.plan._prediction)}"
     else:
-        text = seen.summary() + (f"\n\n{seen.cost}" if seen.cost else "")
+        text = seen.summary()
     if options.save is not None:
         is_record = options.save.lower().endswith((".json", ".html", ".htm"))
         (seen.plan if is_record else staged).save(options.save, target=seen.target)
     if seen.cost and options.trace:
         seen.cost.schedule.save(options.trace)
-    print(text.rstrip())
+    if options.json or options.stage:
+        print(text.rstrip())
+    else:
+        colour.show(f"{text}\n", sys.stdout)
     if failures := seen.failures():
         print(f"\n{failures}", file=sys.stderr if options.json or options.stage else sys.stdout)
     return int(bool(failures))

@@ -6,6 +6,7 @@ import argparse
 import json
 import webbrowser
 from pathlib import Path
+from typing import Any
 
 from spmdsim.cli import common
 from spmdsim.errors import InputError
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="the hardware to estimate for (default: h100 for a GPU's plan, else tpu-v5e)")
     common.add_final_arguments(parser)
     parser.add_argument("--before", metavar="PROGRAM", help="an earlier version of the program, to show what changed")
+    parser.add_argument("--profile", metavar="FOLDER", help="what jax.profiler wrote, to set beside the estimate")
     parser.add_argument("--title", help="the heading (default: the function's name)")
     parser.add_argument("--open", action="store_true", help="open the report in a browser")
     parser.add_argument("--json", action="store_true", help="print the file's path and size as JSON")
@@ -37,8 +39,12 @@ def run(options: argparse.Namespace) -> int:
     saving.check_replaceable(path)
     is_early = options.partitioned or (options.platform == "cpu" and not options.optimized)
     stage, target = "partitioned" if is_early else "finished", common.target_of(options)
-    before = earlier._prediction if earlier else None
-    saving.save({path: page.render(plan._prediction, title=options.title, target=target, stage=stage, before=before)})
+    beside: dict[str, Any] = {"before": earlier._prediction if earlier else None}
+    if options.profile is not None:
+        from spmdsim.xla import read_profile
+
+        beside["profile"] = read_profile(options.profile, module=plan.name)
+    saving.save({path: page.render(plan._prediction, title=options.title, target=target, stage=stage, **beside)})
     written = {"path": str(path), "bytes": path.stat().st_size}
     print(json.dumps(written) if options.json else f"Wrote {path}.")
     if options.open:

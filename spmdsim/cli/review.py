@@ -22,6 +22,7 @@ _FILTERS = {
     "argument": "those that move an argument or result with this in its path",
     "phase": "forward, recomputed or backward",
 }
+_FOR_THE_REST = "--full adds every line, finding and collective, and what fills the memory."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cost.add_argument(
         "--target", help="price the plan: tpu-v5e, h100, tpu-v5e:8x4 for a slice's shape, or a .toml file"
     )
+    cost.add_argument("--full", action="store_true", help="with a target: every line, finding and collective")
     cost.add_argument(
         "--place", action="append", default=[], metavar="AXIS=ON", help="such as data=network or model=X,Y"
     )
@@ -91,11 +93,27 @@ class Review:
 
         options, prediction = self._options, self.plan._prediction
         allow = split(options.allow) if with_findings else ["any"]
-        if not any([*self.filters.values(), options.skip, allow, self.target, options.rows is not None]):
+        if not any([*self.filters.values(), options.skip, allow, self.target, options.full, options.rows is not None]):
             return text.table(prediction, alone=alone)
-        rows = text.ROWS if options.rows is None else options.rows or None
+        rows = (None if options.full else text.ROWS) if options.rows is None else options.rows or None
         hidden = {"skip": options.skip, "allow": allow}
         return text.summary(prediction, **self.filters, **hidden, rows=rows, target=self.cost, alone=alone)
+
+    @gc_paused()
+    def answer(self, found: Findings) -> str:
+        """What there is to say with a target. A flag that chooses collectives asks for their table instead of lines."""
+        from spmdsim.analysis.names import helpers
+        from spmdsim.report import screen
+
+        assert self.cost
+        options, full = self._options, self._options.full
+        if any(self.filters.values()) or options.rows is not None:
+            parts = [screen.opening(self.cost, found), *(f"! {finding}" for finding in found)]
+        else:
+            parts = [screen.screen(self.cost, found, helpers(self.plan._prediction, options.skip), full=full)]
+            if not full:
+                return f"{parts[0]}\n{_FOR_THE_REST}"
+        return "\n\n".join([*parts, self.summary(alone=False, with_findings=bool(found)), str(self.cost)])
 
     def findings(self) -> Findings:
         from spmdsim.search.findings import findings

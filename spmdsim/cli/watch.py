@@ -22,7 +22,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 from spmdsim._util.terminal import one_line, printable
-from spmdsim.cli import common, review
+from spmdsim.cli import colour, common, review
 from spmdsim.cli.watch_saving import Saving
 from spmdsim.errors import Error, InputError
 from spmdsim.frontend import startup
@@ -36,6 +36,7 @@ from spmdsim.watching.watcher import Simulated, Watched, Watcher, predicting
 
 if TYPE_CHECKING:
     from spmdsim.cost.estimate import Cost
+    from spmdsim.records.finding import Findings
     from spmdsim.watching.transcript import Transcript
 
 _IF_NONE = "If the script takes what devices there are, give it some: --devices 8."
@@ -160,7 +161,7 @@ class _Watch:
         """After what the script has printed so far."""
         if not self._options.json:
             _flush_the_script()
-            print(said, end="", file=self._out, flush=True)
+            colour.show(said, self._out)
 
     def _on_plan(self, watched: Watched, seen: review.Review, is_shown: bool = True) -> None:
         from spmdsim.records.finding import Findings
@@ -171,10 +172,10 @@ class _Watch:
         found = seen.findings() if is_searched else Findings()
         if options.json:
             self._records.append(_named(call) | seen.to_json() | {"findings": [each.to_json() for each in found]})
+        elif is_shown and options.dry_run:
+            self._transcript.step(seen.plan, seen.answer(found))
         elif is_shown:
-            cost = f"\n\n{seen.cost}" if seen.cost and (watched.plan.collectives or options.dry_run) else ""
-            summary = lambda: seen.summary(alone=False, with_findings=is_searched) + cost  # noqa: E731
-            self._transcript.program(call, seen.plan, found, summary, is_always_shown=options.dry_run)
+            self._transcript.program(call, seen.plan, found, lambda: _told(seen, found, is_searched))
         if not watched.is_eager:
             self._failed_checks += [f"{finding.id} in {call.name}" for finding in seen.failures()]
         if self._saving:
@@ -271,11 +272,19 @@ class _DryWatch(_Watch):
         for each in answer.programs:
             is_step = each is answer.step
             self._on_plan(each.watched._replace(is_wanted=is_step), review_of(each.watched.plan), is_step)
+        if others := list(answer.others()):
+            self._transcript.paragraph(*others)
         for failure in answer.failures:
             self._on_failure(*failure)
         ending = self._until.ending or _ending(status)
         self._transcript.close(*answer.closing(), ending)
         return {"step": answer.step and answer.step.watched.call.name, "ending": ending, "held_back": answer.held_back}
+
+
+def _told(seen: review.Review, found: Findings, is_searched: bool) -> str:
+    if seen.cost and is_searched:
+        return seen.answer(found)
+    return "\n\n".join([seen.summary(alone=False, with_findings=is_searched), *(f"! {finding}" for finding in found)])
 
 
 def _ending(status: int) -> str:

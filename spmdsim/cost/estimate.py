@@ -329,8 +329,12 @@ def cost(
     cluster, devices = prediction.program.cluster, prediction.program.devices
     if cluster and devices and cluster.target == chip and not (slice_shape or placement):
         placed = cluster.of_mesh(placed.mesh, [device.id for device in devices])
-    finished = optimized(on_platform(prediction, chip.platform, nvlink_domain=math.prod(chip.largest_slice)))
-    return priced(prediction, finished, placed, kernels, model_flops)
+    return priced(prediction, optimized(compiled_for(prediction, chip)), placed, kernels, model_flops)
+
+
+def compiled_for(prediction: Prediction, chip: Target) -> Prediction:
+    """What the chip's own compiler makes of the program."""
+    return on_platform(prediction, chip.platform, nvlink_domain=math.prod(chip.largest_slice))
 
 
 def priced(

@@ -125,5 +125,5 @@ def check_patterns(patterns: Iterable[str]) -> None:
 def _wrapped(paragraph: str) -> list[str]:
     """Prose is wrapped. Lines after the first are code, and are left whole."""
     prose, *code = paragraph.split("\n")
-    lines = textwrap.wrap(prose, 110, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(prose, 96, break_long_words=False, break_on_hyphens=False)
     return [*(f"  {line}" for line in lines), *(f"      {line}" for line in code)]

@@ -28,6 +28,12 @@ from spmdsim.records.wording import action
 GOOD, DOUBTFUL, BAD = "good", "doubtful", "bad"
 _MENTIONED = 0.1  # A smaller share of a line's time is not named.
 _NEGLIGIBLE = 0.005
+_ROLES = {
+    "argument": "arguments",
+    "result": "results",
+    "temporary": "temporaries",
+    "kept alive": "the script's other arrays",
+}
 
 
 class Fact(NamedTuple):
@@ -102,12 +108,8 @@ def _step(cost: Cost) -> str:
 def _memory(cost: Cost) -> Fact:
     tone = BAD if not cost.fits else DOUBTFUL if cost.is_close_call else GOOD
     roles = [(role, size) for role, size in cost.memory.by("role").items() if size > _MENTIONED * cost.peak_memory]
-    parts = ", ".join(f"{format_bytes(size)} {role}" for role, size in roles[:3]) if len(roles) > 1 else ""
-    return Fact(
-        "memory",
-        f"{format_bytes(cost.peak_memory)} at the peak{f' ({parts})' if parts else ''}: {cost._verdict()}",
-        tone,
-    )
+    parts = ", ".join(f"{size / cost.peak_memory:.0%} {_ROLES.get(role, role)}" for role, size in roles[:3])
+    return Fact("memory", f"{cost._verdict()}. The peak is {format_bytes(cost.peak_memory)}: {parts}", tone)
 
 
 def _bound(cost: Cost) -> str:
@@ -135,7 +137,7 @@ def _streams(cost: Cost) -> Iterator[tuple[str, float, str]]:
 
 
 def _kind_of(event: Event) -> str:
-    return action(event.collectives[0]) if event.collectives else getattr(event, "family", "") or event.name
+    return action(event.collectives[0]) if event.collectives else event.family or event.name
 
 
 def best(cost: Cost, found: Findings) -> Finding | None:
@@ -145,7 +147,7 @@ def best(cost: Cost, found: Findings) -> Finding | None:
 
 def _change(cost: Cost, found: Findings) -> Fact:
     if (finding := best(cost, found)) is None:
-        return Fact("change", "no change of sharding was found that is worth making")
+        return Fact("change", "none to suggest. spmdsim sweep compares other meshes and batches")
     savings = {
         "the step": finding.seconds_saved / (cost.step_seconds or 1),
         "the peak": finding.memory_saved / (cost.peak_memory or 1),

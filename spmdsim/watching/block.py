@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from spmdsim.analysis.names import helpers
 from spmdsim.compiler.flags import checked_flags
 from spmdsim.errors import InputError
 from spmdsim.frontend.lowering import platform_name
 from spmdsim.plan import Plan, implied_platform
 from spmdsim.records.finding import Findings
 from spmdsim.report import text
+from spmdsim.report.screen import screen
 from spmdsim.search.findings import findings
 from spmdsim.watching.machine import checked_machine
 from spmdsim.watching.transcript import Transcript
@@ -121,6 +123,8 @@ def _dry_run(
                     failures.failure(*failure)
                 if answer.step:
                     show(answer.step.watched)
+                if others := list(answer.others()):
+                    transcript.paragraph(*others)
                 transcript.close(*answer.closing(), until.ending)
 
 
@@ -150,16 +154,18 @@ def _stopping_this_thread() -> Iterator[Callable[[], None]]:
         yield stop
 
 
-def _show(watched: Watched, target: Any, transcript: Transcript, is_always_shown: bool) -> None:
+def _show(watched: Watched, target: Any, transcript: Transcript, is_the_step: bool) -> None:
     plan = watched.plan if watched.plan._prediction.options.platform == "cpu" else watched.plan.optimized()
     prediction, cost = plan._prediction, None if target is None else plan.cost(target)
     found = Findings() if watched.is_eager else findings(prediction, target=cost)
-    hidden = ("any",) if watched.is_eager else ()
 
-    def summary() -> str:
-        if cost is None and not hidden:
-            return text.table(prediction, alone=False)
-        table = text.summary(prediction, allow=hidden, target=cost, alone=False)
-        return f"{table}\n\n{cost}" if cost else table
+    def told() -> str:
+        if cost and (is_the_step or not watched.is_eager):
+            return screen(cost, found, helpers(prediction), full=False)
+        table = text.summary(prediction, allow="any", target=cost, alone=False) if watched.is_eager else None
+        return "\n\n".join([table or text.table(prediction, alone=False), *(f"! {finding}" for finding in found)])
 
-    transcript.program(watched.call, plan, found, summary, is_always_shown)
+    if is_the_step:
+        transcript.step(plan, told())
+    else:
+        transcript.program(watched.call, plan, found, told)

@@ -21,22 +21,24 @@ class Transcript:
         self._simulated: dict[str, None] = {}
         self._shown = 0
 
-    def program(
-        self, call: Call, plan: Plan, found: Findings, summary: Callable[[], str], is_always_shown: bool
-    ) -> None:
+    def program(self, call: Call, plan: Plan, found: Findings, told: Callable[[], str]) -> None:
         prediction = plan._prediction
         self._simulated[text.simulated(prediction)] = None
-        has_caveats = prediction.annotated.caveats or prediction.partitioned.caveats
-        if is_always_shown or plan.collectives or found or has_caveats:
-            self._program(call, summary(), *(f"! {finding}" for finding in found))
+        if plan.collectives or found or prediction.annotated.caveats or prediction.partitioned.caveats:
+            self._program(call, told())
         else:
             self._silent[call.name] += 1
+
+    def step(self, plan: Plan, told: str) -> None:
+        """That of a dry run, whose opening has named it."""
+        self._simulated[text.simulated(plan._prediction)] = None
+        self.paragraph(told)
 
     def failure(self, call: Call, reason: str) -> None:
         self._program(call, f"Not predicted: {reason}")
 
-    def _program(self, call: Call, *parts: str) -> None:
-        self.paragraph(str(call), textwrap.indent("\n\n".join(parts), "  "))
+    def _program(self, call: Call, told: str) -> None:
+        self.paragraph(str(call), textwrap.indent(told, "  "))
 
     def paragraph(self, *lines: str) -> None:
         self._lines(*lines, "")

@@ -1,9 +1,11 @@
 """The report in a real Chromium, found on PATH or named by SPMDSIM_BROWSER. Without one, these tests skip."""
 
+import dataclasses
 import functools
 import os
 import re
 import shutil
+from types import SimpleNamespace
 
 import jax
 import picture_cases as cases
@@ -526,3 +528,18 @@ def test_both_stages_name_the_same_compiler(visit, tmp_path):
         for _ in range(2):
             assert set(re.findall(r"XLA for (\w+)", page.locator("#about").inner_text())) == {compiler}
             page.keyboard.press("s")
+
+
+def test_a_profile_stands_beside_the_estimate_with_the_largest_difference_first(visit, tmp_path):
+    page, plan = visit(cases.stencil), cases.wasteful()
+    events = plan.cost("h100").schedule.events
+    last = max(events, key=lambda event: event.source.line or 0)
+    slowed = [dataclasses.replace(e, seconds=e.seconds * (2 if e.line == last.line else 1)) for e in events]
+    profile = SimpleNamespace(name="jit_f", platform="gpu", chip="an H100", step_seconds=0.5, kernels=slowed)
+    plan.save(tmp_path / "measured.html", profile=profile)
+    page.goto((tmp_path / "measured.html").as_uri())
+    part = page.locator(".part", has_text="Measured beside estimated")
+    expect(part).to_contain_text("jit_f took 500 ms a step on an H100")
+    assert part.locator("tbody tr").first.locator("td").all_inner_texts()[2:] == ["−50%", last.line]
+    part.get_by_role("button", name=last.line).click()
+    expect(page.locator("#source .line.chosen")).to_contain_text("hidden @ w")

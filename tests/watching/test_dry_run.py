@@ -251,8 +251,9 @@ def test_memory_counts_what_is_kept_alive_and_the_answer_comes_first(capsys):
     assert peak(keep=True) - peak(keep=False) == 4 * GIB
     lines = capsys.readouterr().out.strip().splitlines()
     assert "64 × h100 in 8 hosts" in lines[0] and lines[1].startswith("The step is step, called at test_dry_run.py")
-    assert "4 GiB of it in the script's other arrays" in lines[2]
-    assert "<lambda>" in lines[5] and "DOES NOT FIT" in lines[5]
+    assert "% the script's other arrays" in " ".join(" ".join(lines[4:6]).split())
+    other = lines[lines.index("Other programs:") + 1]
+    assert "<lambda>" in other and "DOES NOT FIT" in other
 
 
 def test_a_mesh_is_priced_where_its_devices_are():

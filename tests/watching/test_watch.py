@@ -98,7 +98,7 @@ def test_a_block_gets_one_plan_for_each_program_with_its_pytrees(capsys):
 
 
 def test_eager_ops_get_no_findings(capsys):
-    x = jax.device_put(np.ones((4096, 2048), "f"), ROWS)
+    x = jax.device_put(np.ones((32, 1 << 18), "f"), ROWS)
     with spmdsim.watch(target="h100") as plans:
         jax.lax.dynamic_slice_in_dim(x, jnp.int32(1), 2), jnp.cumsum(x, 0)
         jax.shard_map(lambda x: jax.lax.psum(x, "a"), mesh=MESH, in_specs=jax.P("a"), out_specs=jax.P())(x)

@@ -135,6 +135,21 @@ def test_the_kernels_of_a_command_buffer_are_known_by_their_order(gpu):
     assert (key, measured, estimated) == ("matmuls", pytest.approx(3e-3), pytest.approx(2 * 8192**3 / 8.2e14, rel=0.1))
 
 
+def test_a_report_takes_a_profile_of_its_own_function_and_chip(gpu, tmp_path, capsys):
+    def f(x):
+        return jnp.tanh(x) @ x
+
+    plan = spmdsim.predict(f, jax.ShapeDtypeStruct((8192, 8192), "bfloat16"), platform="gpu")
+    plan.save(tmp_path)
+    words = ["report", str(tmp_path / "0-input.mlir"), "--profile", str(gpu), "-o", str(tmp_path / "f.html")]
+    assert main([*words, "--target=h100"]) == 0 and "jit_f took 3.61 ms a step" in (tmp_path / "f.html").read_text(
+        "utf-8"
+    )
+    assert main([*words, "--target=tpu-v5e"]) == 2 and "The profile is from a GPU" in capsys.readouterr().err
+    with pytest.raises(spmdsim.InputError, match="read_profile"):
+        plan.save(tmp_path / "f.html", profile=str(gpu))
+
+
 def test_a_tpu_lists_its_calls_and_its_ops(tmp_path):
     names = {"tanh.1": 200, "gemm": 3000, "copy.3": 201, "tanh.2": 202}
     starts = [(call, call * 10_000 + 3000 * i, *op) for call in (0, 2) for i, op in enumerate(names.items())]

@@ -16,6 +16,7 @@ from string import Template
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.report.page.data import gather
+from spmdsim.report.page.opening import Profile
 
 _SCRIPTS = [
     f"{name}.js" for name in ("widgets", "state", "filter", "table", "views", "overview", "replay", "step", "frame")
@@ -29,14 +30,15 @@ def render(
     target: targets.TargetLike | None = None,
     stage: str = "finished",
     before: Prediction | None = None,
+    profile: Profile | None = None,
 ) -> str:
     """Times are estimated for `target`. The `title` is the function's name unless given. It opens at `stage`.
 
-    Its first view also shows what has changed since the plan `before`.
+    Its first view also shows what has changed since the plan `before`, and a measured `profile` beside the estimate.
     """
     style = _asset("page.css")
     script = '"use strict";\n{\n' + "\n".join(map(_asset, _SCRIPTS)) + "}\n"
-    gathered = gather(prediction, target, before) | {"opening": stage}
+    gathered = gather(prediction, target, before, profile) | {"opening": stage}
     data = json.dumps(gathered, separators=(",", ":"), allow_nan=False)
     return Template(_asset("page.html")).substitute(
         title=html.escape(title or prediction.program.module.name.removeprefix("jit_") or "program"),

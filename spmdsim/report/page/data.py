@@ -18,7 +18,7 @@ from spmdsim.compiler.driver import on_platform, optimized, split
 from spmdsim.compiler.passes import Compilation
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
-from spmdsim.cost.estimate import Cost, cost, mesh_axes
+from spmdsim.cost.estimate import Cost, compiled_for, cost, mesh_axes
 from spmdsim.cost.estimate import priced as priced_as_it_is
 from spmdsim.cost.memory import memory
 from spmdsim.cost.topology import place
@@ -44,14 +44,17 @@ _MOST_EXCHANGES, _BOXES, _LONGEST_LINE = 24, 40, 600
 
 
 def gather(
-    prediction: Prediction, target: targets.TargetLike | None, before: Prediction | None = None
+    prediction: Prediction,
+    target: targets.TargetLike | None,
+    before: Prediction | None = None,
+    profile: opening.Profile | None = None,
 ) -> dict[str, Any]:
     """Both stages are of one compiler: the target's if one is named, and else the plan's own."""
     chip = targets.load("h100" if target is None and prediction.options.platform == "gpu" else target)
-    platform = prediction.options.platform if target is None else chip.platform
-    prediction = on_platform(prediction, platform)
+    if target is not None or prediction.options.platform == chip.platform:
+        prediction, before = compiled_for(prediction, chip), before and compiled_for(before, chip)
     finished, partitioned = optimized(prediction), _partitioned(prediction)
-    priced, unpriced = _estimate(finished, chip, required=target is not None or before is not None)
+    priced, unpriced = _estimate(finished, chip, required=any(each is not None for each in (target, before, profile)))
     found, used = findings(finished, target=priced), priced.memory if priced else memory(finished)
     page, mesh = _Page(finished, priced), prediction.mesh
     late, early = (collectives(each.partitioned.module, mesh) for each in (finished, partitioned))
@@ -64,7 +67,9 @@ def gather(
         finding = next((flagged[each] for each in later if each in flagged), None)
         entry |= {"kin": later, "finding": finding, "merged": i in kin.merged}
     stages["finished"]["totals"] += _step_totals(priced, used.peak)
-    earlier_cost = before and _estimate(optimized(on_platform(before, platform)), chip, required=True)[0]
+    earlier_cost = (
+        before and _estimate(optimized(on_platform(before, prediction.options.platform)), chip, required=True)[0]
+    )
     return {
         "about": f"{devices_of(prediction)}.",
         "placement": priced and str(priced.placement),
@@ -74,6 +79,7 @@ def gather(
         "warning": priced and _warning(priced),
         "overview": priced and opening.answer(priced, found, numbers, page.places),
         "comparison": priced and earlier_cost and opening.comparison(earlier_cost, priced),
+        "measured": priced and profile is not None and opening.measured(profile, priced, page.places),
         "findings": list(map(page.finding, found)),
         "caveats": [*map(str, prediction.caveats), *unpriced],
         "stages": stages,

@@ -52,12 +52,8 @@ class Priced:
 
     @property
     def verdict(self) -> str:
-        cost = self.cost
-        kept = self.kept_alive
-        peak = f"{format_bytes(cost.peak_memory)} at the peak"
-        if kept > _MATTERS * cost.peak_memory:
-            peak += f", {format_bytes(kept)} of it in the script's other arrays"
-        return f"{format_seconds(cost.step_seconds)}, and {cost._verdict()} ({peak})"
+        fit = "" if self.cost.fits and not self.cost.is_close_call else f": {self.cost._verdict()}"
+        return f"{format_seconds(self.cost.step_seconds)}, {format_bytes(self.cost.peak_memory)} at the peak{fit}"
 
 
 class Answer:
@@ -110,12 +106,13 @@ class Answer:
     def opening(self) -> Iterator[str]:
         cluster = self._run.cluster
         hosts = counted(cluster.hosts, "host")
-        yield f"Dry run on {cluster.size:,} × {cluster.target.name} in {hosts}. Times and memory are estimates."
+        yield f"Dry run on {cluster.size:,} × {cluster.target.name} in {hosts}."
         if self.step:
             yield f"The step is {self.step.watched.call}."
-            yield f"It takes {self.step.verdict}."
         elif not self.failures:
             yield "The script reached no step."
+
+    def others(self) -> Iterator[str]:
         others = [each for each in self.programs if each is not self.step and self._matters(each)]
         others.sort(key=lambda each: each.cost.fits)
         lines = [f"{self._name_of(each)}: {each.verdict}" for each in others[:_OTHERS]]
@@ -125,7 +122,7 @@ class Answer:
             lines.append(f"placing arrays at {source} DOES NOT FIT: it puts {format_bytes(size)} on one device")
         lines += [f"{call}: not predicted. {reason}" for call, reason in self.failures]
         if lines:
-            yield from ("", "Other programs:" if self.step else "Programs:", *(f"  {line}" for line in lines))
+            yield from ("Other programs:" if self.step else "Programs:", *(f"  {line}" for line in lines))
 
     def _name_of(self, other: Priced) -> str:
         call = other.watched.call
