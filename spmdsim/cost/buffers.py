@@ -7,10 +7,10 @@ kernel, an update, an all-reduce and a loop write over an operand that dies ther
     t = h * x        x w t       12 MiB   in h's buffer
     u = t @ w        x w t u     16 MiB   the peak
 
-Some buffers are reserved. Arguments and results have theirs for the whole program, and a loop's carries for the whole
-loop. A result goes in a donated argument's buffer, and a new carry in the old one's, if the old value is dead by then.
-Otherwise it is made elsewhere and copied. Until a result is made, its buffer can hold temporaries, where
-XLA allows it.
+Some buffers are reserved. Arguments and results have theirs for the whole program, and a loop's carries while they
+hold a value. A result goes in a donated argument's buffer, and a new carry in the old one's, if the old value is dead
+by then. Otherwise it is made elsewhere and copied. Until a result is made, its buffer can hold temporaries, where XLA
+allows it.
 """
 
 from __future__ import annotations
@@ -41,6 +41,8 @@ class Buffer:
     last: int
     values: list[tuple[int, Value]]
     reserved: bool = False
+    pauses: tuple[range, ...] = ()
+    """The steps of a loop at which the old carry is dead and the new one is not made yet. Others can use it then."""
 
     def value_at(self, step: int) -> Value:
         return next((value for since, value in reversed(self.values) if since <= step), self.values[-1][1])
@@ -95,7 +97,7 @@ class Assignment:
         if lends_results:
             self._lend(results)
         for buffer in (*arguments.values(), *results):
-            buffer.first, buffer.last = -1, self._now
+            buffer.first, buffer.last, buffer.pauses = -1, self._now, ()
         return results
 
     def _run(self, block: Block, owned: dict[Value, Buffer]) -> list[Buffer | None]:
@@ -146,6 +148,8 @@ class Assignment:
             home.reserved = True
         for place, made in zip(homes, self._run(body, carries)):
             if place and made and not made.reserved:
+                if op.name == "while" and made.values[-1][0] > place.last + 1:
+                    place.pauses += (range(place.last + 1, made.values[-1][0]),)
                 self._move_into(place, made)
         for home, reserved in was_reserved:
             home.reserved = reserved

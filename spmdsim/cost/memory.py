@@ -75,7 +75,7 @@ class Memory:
         names = dict(zip(arguments, argument_names(self._prediction), strict=True))
         results, found = set(self._assignment.results), []
         for buffer in self._assignment.buffers:
-            if not buffer.first <= self._step <= buffer.last:
+            if not buffer.first <= self._step <= buffer.last or any(self._step in pause for pause in buffer.pauses):
                 continue
             if (value := buffer.values[0][1]) in names:
                 found.append(_live(names[value], value, Source(), ARGUMENT))
@@ -140,6 +140,9 @@ def _bytes_in_use(assignment: Assignment) -> np.ndarray:
     for buffer in assignment.buffers:
         changes[buffer.first + 1] += buffer.size
         changes[buffer.last + 2] -= buffer.size
+        for pause in buffer.pauses:
+            changes[pause.start + 1] -= buffer.size
+            changes[pause.stop + 1] += buffer.size
     return np.cumsum(np.array(changes[:-1], object))
 
 

@@ -55,6 +55,18 @@ def test_a_loop_holds_its_carry_and_one_trips_values():
     assert peak(repeat, ROWS, WIDE, BACK) == 14 * KIB + 4
 
 
+def test_a_carry_takes_no_room_between_its_last_use_and_its_next_value():
+    """Arguments 9; the hidden layer 4 with its operand 1, or with its product 1; a counter. The wide carry is dead."""
+
+    def repeat(a, up, down):
+        def step(_, wide):
+            return jnp.tanh(jnp.tanh(wide @ down) @ up) @ down @ up
+
+        return lax.fori_loop(0, 9, step, a @ up).max(1)
+
+    assert peak(repeat, ROWS, WIDE, BACK) < 15 * KIB
+
+
 def test_a_returned_argument_is_copied_unless_donated():
     assert [peak(lambda a: a, ROWS, donate_argnums=donated) for donated in ((), 0)] == [2 * KIB, KIB]
 

@@ -21,7 +21,7 @@ from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.builder import Builder, Draft
 from spmdsim.ir.copier import Copier
 from spmdsim.ir.dataflow import needed
-from spmdsim.ir.graph import Graph, made_by
+from spmdsim.ir.graph import Graph
 from spmdsim.ir.loops import Counter, counting
 from spmdsim.ir.ops import channel_id, placement_of, unused_channel_id
 
@@ -32,11 +32,11 @@ PEELED = "peel an iteration"
 
 
 def plain_counter(graph: Graph, loop: Op) -> Counter | None:
-    """The counter of a loop that runs at least twice, if its condition is one comparison and nothing else."""
-    condition, counter = loop.regions[0], counting(loop)
+    """The counter of a loop that runs at least twice, if its condition has no effect."""
+    counter = counting(loop)
     if counter is None or (counter.trips or 0) < 2 or loop.operands[counter.carry].shape:
         return None
-    return counter if made_by(condition.returns[0], "compare") and len(graph.roots(condition)) == 1 else None
+    return counter if len(graph.roots(loop.regions[0])) == 1 else None
 
 
 def must_run(graph: Graph, op: Op) -> bool:

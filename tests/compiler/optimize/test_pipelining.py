@@ -198,6 +198,16 @@ def test_an_effort_counts_as_o1_in_the_releases_that_have_one():
         assert "Use optimization_level" in str(planned(layers, H, WEIGHTS, final=True, **effort).caveats[0])
 
 
+def test_a_loop_with_two_counters_is_unrolled():
+    def f(h):
+        def step(carry):
+            return carry[0] + 1, carry[1] + 1, jnp.roll(carry[2], 1, 0)
+
+        return lax.while_loop(lambda carry: (carry[0] < 4) & (carry[1] < 4), step, (0, 0, h))[2]
+
+    assert counts(f, H, **O1) == [2, 2]
+
+
 def test_a_loop_of_unknown_length_is_left_alone():
     def f(h, stack, steps):
         return lax.fori_loop(0, steps, lambda i, h: layer(h, stack[i])[0], h)
