@@ -92,7 +92,8 @@ def dearest_lines(cost: Cost, skip: frozenset[str]) -> list[DearLine]:
             seconds = event.runs * (event.seconds if is_kernel else event.exposed)
             line.computing += seconds if is_kernel else 0
             line.waiting += 0 if is_kernel else seconds
-            line.parts[f"{event.dtype} {event.name}".strip()] += seconds
+            name = event.family if event.family == "attention" else event.name  # Its kernels have long names.
+            line.parts[f"{event.dtype} {name}".strip()] += seconds
     return sorted((line for line in lines.values() if line.seconds), key=lambda line: -line.seconds)
 
 

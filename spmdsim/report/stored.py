@@ -5,7 +5,7 @@
      "collectives": [{"kind": "all_gather", "dtype": "float32", "shape": [16, 8], "devices": "over y", ...}], ...}
 
 Devices are stored in the words of `analysis.routes`, so a plan for 8,192 of them is as small as one for 8. A key may
-be added within a version; readers pass over those they do not know. docs/regression-testing.md lists them all.
+be added within a version; readers pass over those they do not know. docs/formats.md lists them all.
 """
 
 from __future__ import annotations
