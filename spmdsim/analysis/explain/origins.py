@@ -7,7 +7,6 @@ Propagation keeps the whole way by which each axis reached each value. A reader 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
 
 from spmdsim.analysis.explain.inferred import origin_of_result
@@ -43,8 +42,8 @@ class Origins:
     def of(self, value: Value) -> str:
         """`@data from the constraint at model.py:9; @model from argument w`."""
         axes: dict[str, list[str]] = {}
-        for axis, chain in self._causes.chains(value).items():
-            axes.setdefault(self._annotation(chain), []).append(f"@{axis}")
+        for axis, ends in self._causes.ends(value).items():
+            axes.setdefault(self._annotation(*ends), []).append(f"@{axis}")
         parts = [f"{', '.join(names)} {origin}" for origin, names in axes.items()]
         return "; ".join([*parts, *self._kept_out(value)]) or self._why_whole(value)
 
@@ -57,8 +56,7 @@ class Origins:
         names = ", ".join(f"@{axis}" for axis in sorted(lost))
         return [f"{self._constraint(written.loc.source)} leaves out {names}"] if lost else []
 
-    def _annotation(self, chain: Sequence[Cause]) -> str:
-        cause = chain[-1]
+    def _annotation(self, last_step: Cause, cause: Cause) -> str:
         if cause.kind == "argument" and cause.index is not None:
             origin = f"from argument {self._argument(cause.index)}"
         elif cause.kind == "result" and cause.index is not None:
@@ -69,7 +67,7 @@ class Origins:
             origin = f"from {self._constraint(cause.source)}"
         else:
             origin = f"from the {cause.kind}{at_line(cause.source, self._skip)}"
-        return origin + (", carried backwards" if chain[0].kind == "backward" else "")
+        return origin + (", carried backwards" if last_step.kind == "backward" else "")
 
     def _inferred(self, result: int) -> str:
         """What gave a result its sharding, if that was settled before any `out_shardings` had a say."""

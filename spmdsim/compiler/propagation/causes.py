@@ -31,6 +31,7 @@ class Causes:
         self._function, self._solution, self._net = function, solution, exporter.net
         self._values, self._ops, self._dropped = exporter.values, exporter.ops, exporter.dropped
         self.settled: Settled = {}
+        self._origins: dict[Cause, Cause] = {}
 
     @cached_property
     def results(self) -> tuple[Value, ...]:
@@ -68,23 +69,32 @@ class Causes:
 
     def chain(self, value: Value, axis: str | Axis) -> tuple[Cause, ...]:
         """How `axis` came to `value`: first the last step, and last the annotation. Empty if the value lacks it."""
-        dims = value.sharding.dims if value.sharding else ()
-        found = [(d, a) for d, dim in enumerate(dims) for a in dim.axes if axis in (a, a.name, str(a))]
-        if not found:
-            return ()
-        (dim, wanted), chain = found[0], []
-        while value not in self._slots and (neighbour := self._neighbour_with(value, wanted)):
-            op = self.settled[value][0] if value in self.settled else value.op
-            chain.append(Cause("across", value, dim, wanted, op, neighbour[0], _source(op), EXPLICIT))
-            value, dim = neighbour
-        if value not in self._slots:
-            return (*chain, Cause("annotation", value, dim, wanted, value.op, source=_source(value.op)))
-        return (*chain, *self._trace(self._slots[value], dim, wanted))
+        found = [(dim, own) for dim, own in _axes(value) if axis in (own, own.name, str(own))]
+        return tuple(self._links(value, *found[0])) if found else ()
 
-    def chains(self, value: Value) -> dict[Axis, tuple[Cause, ...]]:
-        """The chain of each axis that splits the value."""
-        dims = value.sharding.dims if value.sharding else ()
-        return {axis: self.chain(value, axis) for dim in dims for axis in dim.axes}
+    def ends(self, value: Value) -> dict[Axis, tuple[Cause, Cause]]:
+        """The first and the last link of each axis's chain. A chain may cross every layer, so it is walked once."""
+        found = {}
+        for dim, axis in _axes(value):
+            walked: list[Cause] = []
+            for cause in self._links(value, dim, axis):
+                walked.append(cause)
+                if cause in self._origins:
+                    break
+            origin = self._origins.get(walked[-1], walked[-1])
+            self._origins |= dict.fromkeys(walked, origin)
+            found[axis] = walked[0], origin
+        return found
+
+    def _links(self, value: Value, dim: int, axis: Axis) -> Iterator[Cause]:
+        while value not in self._slots and (neighbour := self._neighbour_with(value, axis)):
+            op = self.settled[value][0] if value in self.settled else value.op
+            yield Cause("across", value, dim, axis, op, neighbour[0], _source(op), EXPLICIT)
+            value, dim = neighbour
+        if value in self._slots:
+            yield from self._trace(self._slots[value], dim, axis)
+        else:
+            yield Cause("annotation", value, dim, axis, value.op, source=_source(value.op))
 
     def conflicts(self, value: Value) -> tuple[Conflict, ...]:
         """The axes that a neighbour has and the value did not take, each with the reason."""
@@ -191,3 +201,7 @@ class Causes:
 
 def _source(op: Op | None) -> Source:
     return op.loc.source if op else Source()
+
+
+def _axes(value: Value) -> list[tuple[int, Axis]]:
+    return [(d, axis) for d, dim in enumerate(value.sharding.dims if value.sharding else ()) for axis in dim.axes]

@@ -66,7 +66,9 @@ def test_every_sharding_is_closed_and_uses_no_axis_twice(annotated):
 def test_every_axis_leads_back_to_an_annotation(annotated):
     given = {step.value for step in annotated.causes.steps() if step.round == "given"}
     for value in values(annotated):
-        for chain in annotated.causes.chains(value).values():
+        for axis, ends in annotated.causes.ends(value).items():
+            chain = annotated.causes.chain(value, axis)
+            assert ends == (chain[0], chain[-1])
             assert chain[0].value is value
             assert [cause.giver for cause in chain[:-1]] == [cause.value for cause in chain[1:]]
             assert chain[-1].is_annotation
