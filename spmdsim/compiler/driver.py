@@ -91,6 +91,17 @@ def _optimized(prediction: Prediction) -> Prediction:
     return dataclasses.replace(prediction, partitioned=finished, is_optimized=True, later_lineage=compilation.lineage)
 
 
+def unoptimized(prediction: Prediction) -> Prediction:
+    """The same prediction right after partitioning. An optimized one does not keep that, so it is made again."""
+    return _unoptimized(prediction) if prediction.is_optimized else prediction
+
+
+@remembered
+def _unoptimized(prediction: Prediction) -> Prediction:
+    partitioned = split(prediction.annotated.module, Compilation(prediction.options))
+    return dataclasses.replace(prediction, partitioned=partitioned, is_optimized=False, later_lineage=Lineage())
+
+
 def _doubts(program: Program, options: Options) -> Iterator[Caveat]:
     """What is uncertain about the compiler itself."""
     version, measured = versions.for_version(jax.__version__)

@@ -6,7 +6,6 @@ after partitioning. Each line of a program carries the number of the annotated o
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -14,8 +13,7 @@ from spmdsim._util.positions import first_positions
 from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.explain.sentences import Explainer
 from spmdsim.analysis.names import argument_names, helpers
-from spmdsim.compiler.driver import on_platform, optimized, split
-from spmdsim.compiler.passes import Compilation
+from spmdsim.compiler.driver import on_platform, optimized, unoptimized
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.cost.estimate import Cost, compiled_for, cost, mesh_axes
@@ -53,7 +51,7 @@ def gather(
     chip = targets.load("h100" if target is None and prediction.options.platform == "gpu" else target)
     if target is not None or prediction.options.platform == chip.platform:
         prediction, before = compiled_for(prediction, chip), before and compiled_for(before, chip)
-    finished, partitioned = optimized(prediction), _partitioned(prediction)
+    finished, partitioned = optimized(prediction), unoptimized(prediction)
     priced, unpriced = _estimate(finished, chip, required=any(each is not None for each in (target, before, profile)))
     found, used = findings(finished, target=priced), priced.memory if priced else memory(finished)
     page, mesh = _Page(finished, priced), prediction.mesh
@@ -106,14 +104,6 @@ def _estimate(finished: Prediction, chip: targets.Target, *, required: bool) -> 
             raise
         return None, [f"There are no times. {error}"]
     return found, [f"In the estimate, {note}." for note in found.unpriced]
-
-
-def _partitioned(prediction: Prediction) -> Prediction:
-    """An optimized prediction does not keep what it was made from, so that is made again."""
-    if not prediction.is_optimized:
-        return prediction
-    partitioned = split(prediction.annotated.module, Compilation(prediction.options))
-    return dataclasses.replace(prediction, partitioned=partitioned, is_optimized=False)
 
 
 def _devices(prediction: Prediction) -> int:

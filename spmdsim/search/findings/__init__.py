@@ -19,7 +19,7 @@ from spmdsim._util.gc_pause import gc_paused
 from spmdsim._util.settings import settings
 from spmdsim.analysis import names
 from spmdsim.analysis.collectives import collectives
-from spmdsim.compiler.driver import on_platform
+from spmdsim.compiler.driver import on_platform, unoptimized
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.remembered import remembered
 from spmdsim.cost import targets
@@ -89,6 +89,8 @@ def findings(
         check_patterns(project.allow)
     except InputError as error:
         raise InputError(f"[tool.spmdsim] in {project.file}: {error}") from None
+    if prediction.later_lineage.splits:  # The checks know loops as they were written, not pipelined or unrolled.
+        prediction = unoptimized(prediction)
     platform, placement = machine(prediction, target or project.target)
     found = _found(prediction, names.helpers(prediction, skip), platform, placement)
     return found.allow(*project.allow, *_listed(allow))

@@ -136,6 +136,7 @@ def test_what_the_targets_compiler_removes_is_not_reported():
 def test_a_sum_is_still_in_its_loop_once_that_is_unrolled():
     plan = spmdsim.predict(*sum_in_loop(False), platform="gpu", compiler_options={"optimization_level": "O1"})
     assert [finding.name for finding in plan.findings] == ["sum-in-loop"]
+    assert str(plan.optimized().findings) == str(plan.findings)
 
 
 def test_what_is_too_small_to_matter_is_not_reported():
