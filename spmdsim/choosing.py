@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from spmdsim.compiler.driver import on_platform, predict_program
-from spmdsim.cost import targets
+from spmdsim.cost import limit, targets
 from spmdsim.frontend.load import load, with_arguments
 from spmdsim.plan import Plan, predict
 from spmdsim.search.advice import advice_for
@@ -31,7 +31,7 @@ def advise(
     kwargs: Mapping[str, Any] | None = None,
     platform: str | None = None,
 ) -> Advice[Plan]:
-    """The `top` fastest shardings found in `budget` seconds that fit in `memory_limit` bytes, or in the chip.
+    """The `top` fastest shardings found in `budget` seconds that fit in `memory_limit` bytes, or in what a job gets.
 
     `program` is a Plan, or anything that `predict` takes; it need have no shardings. The search tries meshes of
     `devices` devices (by default as many as the program has, else as JAX has, else 8), or only `mesh` if that gives
@@ -43,7 +43,8 @@ def advise(
     loaded = None if isinstance(program, Plan) else load(program, args, kwargs, platform, chip.platform)
     start = time.monotonic()
     given = on_platform(predict_program(loaded) if loaded else program._prediction, chip.platform)
-    return advice_for(given, chip, devices, mesh, int(memory_limit or chip.memory), start, budget, top, progress, Plan)
+    chip = chip.limited_to(memory_limit)
+    return advice_for(given, chip, devices, mesh, limit.memory_limit(chip).bytes, start, budget, top, progress, Plan)
 
 
 def sweep(
@@ -56,7 +57,7 @@ def sweep(
     compiler_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Ranking[Plan]:
-    """The choices that fit in `memory_limit` bytes, or in the chip, fastest first. The others are in `.rest`.
+    """The choices that fit in `memory_limit` bytes, or in what a job gets, fastest first. The others are in `.rest`.
 
     `build(**choice)` gives what `predict` takes, or a pair of a function and its arguments. `choices` is a list of
     dicts, or a dict of lists whose every combination is tried. Steps of different sizes compare by their time `per`

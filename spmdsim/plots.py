@@ -196,7 +196,7 @@ def memory(plan: Plan, *, target: Any = None, ax: Axes | None = None) -> Axes:
     if target is None:
         return _charts.memory(_axes(ax), _as_plan(plan).memory)
     cost = _as_plan(plan).cost(target)
-    return _charts.memory(_axes(ax), cost.memory, (cost.target.name, cost.target.memory))
+    return _charts.memory(_axes(ax), cost.memory, (cost.target.name, cost.memory_limit))
 
 
 def schedule(plan: Plan | Cost, *, target: Any = None, ax: Axes | None = None) -> Axes:

@@ -74,7 +74,7 @@ def compiler_options(options: argparse.Namespace) -> dict[str, str]:
 
 
 def add_memory_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--memory", metavar="SIZE", help="each device's limit, such as 12GB (default: the chip's)")
+    parser.add_argument("--memory", metavar="SIZE", help="each device's limit, such as 12GB (default: what a job gets)")
 
 
 def memory_limit(options: argparse.Namespace) -> float | None:

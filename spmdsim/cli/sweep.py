@@ -120,6 +120,7 @@ def _of_script(options: argparse.Namespace) -> _Subject:
         raise InputError(f"--jobs {options.jobs} would run nothing. Give a positive number.")
     options.target = checked_machine(options.target, None, options.devices)
     given = {"--target": options.target, "--devices": options.devices, "--until": options.until}
+    given["--memory"] = options.memory
     flags = [f"{name}={value}" for name, value in (*given.items(), *(("--flag", f) for f in options.flag)) if value]
     runs = DryRuns([*flags, "-m"] if is_module else flags, words, _choices(options))
     jobs = options.jobs or min(os.cpu_count() or 1, _JOBS)

@@ -34,6 +34,9 @@ class _Figures(msgspec.Struct):
     placement: str
     unpriced: list[str]
     fits: bool
+    margin: int
+    memory_limit: int
+    fitting_fraction: float | None
 
 
 class _Program(msgspec.Struct):

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 from spmdsim._util.terminal import one_line, printable
 from spmdsim.cli import colour, common, review
 from spmdsim.cli.watch_saving import Saving
+from spmdsim.cost import targets
 from spmdsim.errors import Error, InputError
 from spmdsim.frontend import startup
 from spmdsim.frontend.as_main import Main
@@ -62,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder for every program, or a .json or .html file for the step, or the program that sends most",
     )
     parser.add_argument("--json", action="store_true", help="print JSON; the script's output goes to standard error")
+    common.add_memory_argument(parser)
     common.add_compiler_arguments(parser)
     review.add_arguments(parser)
 
@@ -72,6 +74,8 @@ def run(options: argparse.Namespace) -> int:
     common.check_platform(options)
     if options.dry_run:
         options.target = checked_machine(options.target, options.platform, options.devices)
+    if options.memory is not None:
+        options.target = targets.load(options.target).limited_to(common.memory_limit(options))
     review.check(options)
     return (_DryWatch if options.dry_run else _RealWatch)(options).run(main)
 

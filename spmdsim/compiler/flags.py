@@ -47,7 +47,7 @@ _CHOICES = {
 _BEARS_ON_THE_RESULT = re.compile(
     "all_gather|all_reduce|reduce_scatter|all_to_all|collective|pipelin|einsum|spmd|shardy|sdy_|while_loop|dot_merger"
     "|hlo_passes|ragged_dot|enzyme_comms|excess_precision|interconnect"
-    "|memory_fitting|memory_limit_slop|gpu_enable_latency_hiding"
+    "|memory_fitting|gpu_enable_latency_hiding"
 )
 _DOES_NOT = re.compile(
     "dump|(?<!disable_)async|timeout|nccl|stream|resource_limit|xla_cpu_|command_buffer|cliques|keep_shardings|auto_spmd"
@@ -88,6 +88,7 @@ class Flags:
     xla_gpu_enable_pipelined_host_offloading: bool = False
     xla_gpu_enable_while_loop_double_buffering: bool = False
     xla_gpu_enable_while_loop_unrolling: str = "auto_unroll"
+    xla_gpu_memory_limit_slop_factor: int = 95
     optimization_level: str = "UNKNOWN"
     exec_time_optimization_effort: float = 0.0
     others: tuple[tuple[str, str], ...] = ()

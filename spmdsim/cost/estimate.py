@@ -28,6 +28,7 @@ from spmdsim.cost.durations import Durations, largest_array, pattern_of
 from spmdsim.cost.events import seconds_by
 from spmdsim.cost.kernels.graph import kernels_of
 from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS
+from spmdsim.cost.limit import MemoryLimit, memory_limit
 from spmdsim.cost.memory import Memory, memory
 from spmdsim.cost.schedule import Schedule
 from spmdsim.cost.targets import Target, TargetLike
@@ -41,7 +42,8 @@ from spmdsim.records.units import counted, format_bytes, format_flops, format_se
 from spmdsim.records.wording import action
 
 _SHOWN = 5
-_CLOSE_CALL = 0.1  # Of the chip's memory. The peak's usual error is within this.
+_CLOSE_CALL = 0.1  # Of the limit. The peak's usual error is within this.
+_NOTICED = 0.01  # Of the limit. To rematerialize less than this costs no time to speak of.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +54,7 @@ class Cost:
     collectives: Collectives
     schedule: Schedule
     unpriced: tuple[str, ...]
+    _limit: MemoryLimit
     _asked: Prediction
     _finished: Prediction
     _model_flops: float | None = None
@@ -136,9 +139,31 @@ class Cost:
     def memory(self) -> Memory:
         """Overlap keeps values alive for longer. XLA gives it up where the chip has no room for that."""
         overlapped = memory(self._finished, self.schedule.moments)
-        if overlapped.peak <= (1 - _CLOSE_CALL) * self.target.memory:
+        if overlapped.temporary_bytes <= self._room(overlapped):
             return overlapped
         return min(overlapped, memory(self._finished), key=lambda used: used.peak)
+
+    def _room(self, used: Memory) -> int:
+        flags = self._finished.options.flags
+        percent = flags.xla_gpu_memory_limit_slop_factor if self._limit.card else 100
+        return self._limit.for_temporaries(used.fixed_bytes, percent)
+
+    @property
+    def memory_limit(self) -> int:
+        """The bytes of the chip's memory that the job gets."""
+        return self._limit.bytes
+
+    @property
+    def fitting_fraction(self) -> float | None:
+        """For a step that does not fit on a GPU, the memory fraction under which it would."""
+        return self._limit.fraction_for(self.peak_memory)
+
+    @property
+    def rematerializes(self) -> bool:
+        """Whether XLA will compute values again to lower the peak. Neither the peak nor the step here allows for it."""
+        disabled = self._finished.options.flags.xla_disable_hlo_passes & {"rematerialization", "remat-pipeline"}
+        excess = self.memory.temporary_bytes - self._room(self.memory)
+        return not disabled and excess > _NOTICED * self.memory_limit
 
     @property
     def peak_memory(self) -> int:
@@ -146,8 +171,8 @@ class Cost:
 
     @property
     def margin(self) -> int:
-        """The bytes of the chip's memory that are left at the peak. Negative if it does not fit."""
-        return self.target.memory - self.peak_memory
+        """The bytes of the `memory_limit` that are left at the peak. Negative if it does not fit."""
+        return self.memory_limit - self.peak_memory
 
     @property
     def fits(self) -> bool:
@@ -156,7 +181,7 @@ class Cost:
     @property
     def is_close_call(self) -> bool:
         """Whether the margin, either way, is too small for `fits` to be trusted."""
-        return abs(self.margin) < _CLOSE_CALL * self.target.memory
+        return abs(self.margin) < _CLOSE_CALL * self.memory_limit
 
     def seconds_of(self, collective: Collective) -> float:
         """The time for one run of any collective on this mesh. One of a batch has its share of the batch's time."""
@@ -229,6 +254,7 @@ class Cost:
             "target": self.target.name,
             "placement": str(self.placement),
             **{name: getattr(self, name) for name in (*figures, "peak_memory", "fits", "margin")},
+            **{name: getattr(self, name) for name in ("memory_limit", "fitting_fraction", "rematerializes")},
             "busiest_link_bytes": self._busiest_links(),
             "memory": self.memory.to_json(),
             "collectives": [
@@ -291,9 +317,19 @@ class Cost:
         return [f"{format_seconds(self.host_seconds)} to and from the host, {_how_exposed(exposed, self.host_seconds)}"]
 
     def _verdict(self) -> str:
-        room, margin = format_bytes(self.target.memory), format_bytes(abs(self.margin))
+        room, margin = format_bytes(self.memory_limit), format_bytes(abs(self.margin))
         verdict = f"fits in {room} with {margin} to spare" if self.fits else f"DOES NOT FIT in {room}, by {margin}"
-        return f"{verdict}, a close call" if self.is_close_call else verdict
+        return verdict + (", a close call" if self.is_close_call else "") + self._remedy()
+
+    def _remedy(self) -> str:
+        """What ends a sentence about the limit."""
+        if fraction := self.fitting_fraction:
+            slower = ", and XLA would then rematerialize" if self.rematerializes else ""
+            return f". It would fit with {self._limit.variable}={fraction:g}{slower}"
+        if self.rematerializes and self.fits:
+            return ". XLA will rematerialize, so the step will be slower"
+        is_within_reach = self.peak_memory - self.memory.temporary_bytes / 2 <= self.memory_limit
+        return ". XLA will try to rematerialize, which is slower" if self.rematerializes and is_within_reach else ""
 
     def _memory_rows(self) -> dict[str, Sequence[str]]:
         alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -348,7 +384,8 @@ def priced(
     listed = collectives(finished.partitioned.module)
     durations = Durations(kernels_of(finished), placed, listed, kernels)
     schedule = Schedule(finished, durations)
-    return Cost(placed, listed, schedule, durations.unpriced, prediction, finished, model_flops)
+    limit = memory_limit(placed.target, prediction.program.environment)
+    return Cost(placed, listed, schedule, durations.unpriced, limit, prediction, finished, model_flops)
 
 
 def mesh_axes(prediction: Prediction) -> list[tuple[str, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,9 +21,11 @@ from spmdsim.cost.kernels.in_place import IN_PLACE
 from spmdsim.cost.ordering import frugal_orders
 from spmdsim.cost.overlap import Moments, one_at_a_time
 from spmdsim.errors import InputError
+from spmdsim.frontend.program import Program
 from spmdsim.ir import Block, Op, Value
 from spmdsim.records.source import Source
 from spmdsim.records.units import format_bytes
+from spmdsim.sharding.arithmetic import ceil_div
 
 ARGUMENT, RESULT, SAVED, GATHERED, TEMPORARY = "argument", "result", "saved for backward", "gathered", "temporary"
 KEPT_ALIVE = "kept alive"
@@ -62,11 +64,22 @@ class Memory:
     argument_bytes: int
     output_bytes: int
     donated_bytes: int
+    beside_bytes: int
+    """What the device holds that XLA knows nothing of: unread arguments, and a script's other arrays."""
     timeline: list[tuple[Op, int]]
     peak_op: Op | None
     _step: int
     _assignment: Assignment
     _prediction: Prediction
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The arguments and results, which no schedule can make smaller."""
+        return self.argument_bytes + self.output_bytes - self.donated_bytes
+
+    @property
+    def temporary_bytes(self) -> int:
+        return max(self.peak - self.fixed_bytes - self.beside_bytes, 0)
 
     @cached_property
     def largest(self) -> tuple[LiveValue, ...]:
@@ -84,9 +97,7 @@ class Memory:
             else:
                 value = buffer.value_at(self._step)
                 found.append(_described(value, names, _role(value, self._assignment.last_reader.get(value))))
-        if size := self._prediction.program.kept_alive:
-            found.append(LiveValue("the script's other arrays", "", size, Source(), KEPT_ALIVE))
-        return tuple(sorted(found, key=lambda live: -live.bytes))
+        return tuple(sorted([*found, *_beside(self._prediction.program)], key=lambda live: -live.bytes))
 
     def by(self, key: str) -> dict[str, int]:
         """The bytes at the peak for each "role", "line" or "scope", most first."""
@@ -118,7 +129,8 @@ def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = Non
     lends_results = kernels.platform != "gpu" or prediction.options.behaviours.results_hold_temporaries
     assignment = Assignment(kernels, moments, donated, lends_results)
     table = _POINTER * len(body.returns) if len(body.returns) > 1 else 0
-    before, *during = (_bytes_in_use(assignment) + table + prediction.program.kept_alive).tolist()
+    beside = sum(live.bytes for live in _beside(prediction.program))
+    before, *during = (_bytes_in_use(assignment) + table + beside).tolist()
     step = int(np.argmax(during)) if during else -1
     arguments, results = ([v for v in values if v not in kernels.on_host] for values in (body.args, body.returns))
     return Memory(
@@ -126,12 +138,23 @@ def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = Non
         argument_bytes=_total(arguments),
         output_bytes=_total(results) + table,
         donated_bytes=_total(donated),
+        beside_bytes=beside,
         timeline=list(zip(assignment.steps, during, strict=True)),
         peak_op=assignment.steps[step] if during else None,
         _step=step,
         _assignment=assignment,
         _prediction=prediction,
     )
+
+
+def _beside(program: Program) -> Iterator[LiveValue]:
+    """An unread argument whose sharding is not known is taken to be spread over all devices."""
+    unread = 0
+    for each in program.unread:
+        unread += (size := ceil_div(each.bytes, each.shards or program.module.partitions))
+        yield LiveValue(f"{each.name}, which is not read", each.type, size, Source(), ARGUMENT)
+    if program.kept_alive > unread:
+        yield LiveValue("the script's other arrays", "", program.kept_alive - unread, Source(), KEPT_ALIVE)
 
 
 def _bytes_in_use(assignment: Assignment) -> np.ndarray:

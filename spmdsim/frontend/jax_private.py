@@ -177,6 +177,18 @@ def argument_types(lowered: Any) -> list[Any]:
 
 
 @relying_on_jax()
+def given_shardings(traced: Any) -> list[Any]:
+    """For each of the user's arguments, read or not, its sharding or `jax.jit`'s. A NumPy array has "host"."""
+    import jax
+
+    def either(given: Any, asked: Any) -> Any:
+        return "host" if given.is_np_array else asked if isinstance(asked, jax.sharding.Sharding) else given.sharding
+
+    pairs = [*zip(traced._meta_tys_flat, traced._params["in_shardings"])]
+    return [either(*pair) for pair in pairs[len(pairs) - traced.in_tree.num_leaves :]]
+
+
+@relying_on_jax()
 def argument_shardings(exported: Any) -> Any:
     """The NamedSharding, or None, with which each argument was exported."""
     return exported._in_named_shardings

@@ -74,7 +74,7 @@ def _load(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform
     elif isinstance(subject, jax.stages.Lowered):
         program = lowering.from_lowered(subject)
     elif isinstance(subject, jax.stages.Traced):
-        program = lowering.from_lowered(lowering.lower_traced(subject, platform))
+        program = lowering.from_traced(subject, platform)
     elif _is_saved(subject):
         data, name = _contents(subject)
         if isinstance(data, bytes) and (exported := saved.exported(data)):

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from spmdsim.errors import Error, InputError
-from spmdsim.frontend import captures, checks, jax_private, libraries, saved
+from spmdsim.frontend import captures, checks, jax_private, libraries, saved, unread
 from spmdsim.frontend.convention import Convention, Slot
 from spmdsim.frontend.custom_partitioning import LivePartitioner
 from spmdsim.frontend.jax_private import HighTypes
@@ -46,11 +46,11 @@ def from_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any],
 
 def _with_captures(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], platform: str | None) -> Program:
     traced = _trace(function, args, kwargs, platform)
-    program = from_lowered(lower_traced(traced, platform))
+    program = from_traced(traced, platform)
     if not libraries.is_jax_jit(function) and captures.copied(traced.jaxpr.consts, program):
         lifted, arrays = captures.as_arguments(function, traced)
         traced = _trace(lifted, (arrays, *args), kwargs, platform)
-        program = from_lowered(lower_traced(traced, platform))
+        program = from_traced(traced, platform)
         convention = dataclasses.replace(program.convention, bound=((arrays,), {}))
         caveats = (*program.caveats, captures.taken_as_arguments(arrays))
         program = dataclasses.replace(program, convention=convention, caveats=caveats)
@@ -68,11 +68,10 @@ def _from_library(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any],
     call, fixes = libraries.traceable(bound.func), False
     args, kwargs = (*bound.args, *args), {**bound.keywords, **kwargs}
     try:
-        lowered = lower(call, args, kwargs, platform)
+        program = from_traced(_trace(call, args, kwargs, platform), platform)
     except InputError:
         fixes = True
-        lowered = lower(call, libraries.fixing(args), libraries.fixing(kwargs), platform)
-    program = from_lowered(lowered)
+        program = from_traced(_trace(call, libraries.fixing(args), libraries.fixing(kwargs), platform), platform)
     convention, high = program.convention, program.convention.high_out
     returned = convention.out_tree.children()[0]
     if high:
@@ -133,7 +132,11 @@ def _blaming_the_function(function: Any) -> Iterator[None]:
         ) from error
 
 
-def from_lowered(lowered: jax.stages.Lowered) -> Program:
+def from_traced(traced: jax.stages.Traced, platform: str | None) -> Program:
+    return from_lowered(lower_traced(traced, platform), traced)
+
+
+def from_lowered(lowered: jax.stages.Lowered, traced: jax.stages.Traced | None = None) -> Program:
     lowering = jax_private.lowering_of(lowered)
     mlir = lowered.compiler_ir("stablehlo")
     module = read.read(_refined(mlir) if lowering.has_symbolic_shapes else mlir)
@@ -167,6 +170,7 @@ def from_lowered(lowered: jax.stages.Lowered) -> Program:
         keepalive=lowered,
         compiler_options=lowering.compiler_options,
         partition_callbacks=lowering.partition_callbacks,
+        unread=unread.of_lowered(lowered, traced, slots),
         caveats=(*[_REFS_ARE_NOT_WRITTEN] * (lowering.refs is not None), *_unread_mesh(lowered, module.partitions)),
     )
 
@@ -227,7 +231,8 @@ def from_exported(
     slots = (*chooser, *[Slot()] * tokens, *map(Slot, exported.module_kept_var_idx))
     results = tuple(range(tokens, tokens + len(exported.out_avals)))
     dtypes = tuple(aval.dtype for aval in exported.out_avals)
-    return Program(module, Convention(exported.in_tree, slots, exported.out_tree, results, dtypes), platform)
+    convention = Convention(exported.in_tree, slots, exported.out_tree, results, dtypes)
+    return Program(module, convention, platform, unread=unread.of_exported(exported, slots))
 
 
 def _sharded_as_exported(exported: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -25,6 +25,7 @@ class _Chip(Table, frozen=True):
     vector_flops: Figure = math.inf
     cache: FigureOrZero = 0.0
     device_kind: str = ""
+    memory_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
 
 
 class _Host(Table, frozen=True):
@@ -93,6 +94,7 @@ def target_of(table: dict[str, Any]) -> Target:
         device_kind=chip.device_kind,
         vector_flops=chip.vector_flops,
         cache=chip.cache,
+        memory_fraction=chip.memory_fraction,
         measured=file.measured,
         compute=file.compute,
         kernels=tuple((name, price(given, name)) for name, given in file.kernels.items()),

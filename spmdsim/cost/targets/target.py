@@ -79,6 +79,12 @@ class Target:
     kernels: tuple[tuple[str, Price], ...] = ()
     cache: float = 0.0  # The bytes of a GPU's L2.
     measured: tuple[str, ...] = ()  # The families of kernels whose figures were fitted to this chip's own times.
+    memory_fraction: float | None = None  # Of a GPU's memory, for a job whose environment names none.
+    is_limit: bool = False  # Whether a job gets all of `memory`, whatever JAX's allocator would take.
+
+    def limited_to(self, memory_limit: float | None) -> Target:
+        """The same chip, if it gave each job so many bytes."""
+        return dataclasses.replace(self, memory=int(memory_limit), is_limit=True) if memory_limit else self
 
     @property
     def fma_rate(self) -> float:

@@ -73,7 +73,7 @@ def gather(
         "placement": priced and str(priced.placement),
         "axes": list(mesh.shape) if mesh else [],
         "arguments": argument_names(prediction),
-        "chip": priced and {"name": chip.name, "memory": priced.peak_memory + priced.margin},
+        "chip": priced and {"name": chip.name, "memory": priced.memory_limit},
         "warning": priced and _warning(priced),
         "overview": priced and opening.answer(priced, found, numbers, page.places),
         "comparison": priced and earlier_cost and opening.comparison(earlier_cost, priced),
@@ -114,12 +114,12 @@ def _step_totals(priced: Cost | None, peak: int) -> Iterator[tuple[str, str]]:
     if priced:
         yield "Exposed", format_seconds(priced.exposed_seconds)
         yield f"Step on {priced.target.name}", format_seconds(priced.step_seconds)
-    yield "Peak memory", format_bytes(peak) + (f" of {format_bytes(priced.target.memory)}" if priced else "")
+    yield "Peak memory", format_bytes(peak) + (f" of {format_bytes(priced.memory_limit)}" if priced else "")
 
 
 def _warning(priced: Cost) -> str:
     needs = f"an estimated {format_bytes(priced.peak_memory)} at the peak"
-    has = f"{priced.target.name} has {format_bytes(priced.target.memory)}"
+    has = f"a job on {priced.target.name} gets {format_bytes(priced.memory_limit)}{priced._remedy()}"
     if priced.is_close_call:
         return f"{'It may not fit' if priced.fits else 'Does not fit, narrowly'}: each device needs {needs}, and {has}."
     return "" if priced.fits else f"Does not fit: each device needs {needs}, and {has}."

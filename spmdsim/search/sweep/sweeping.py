@@ -19,6 +19,7 @@ from typing import Any
 from spmdsim._util import limits
 from spmdsim.compiler.flags import checked_flags
 from spmdsim.cost import targets
+from spmdsim.cost.limit import memory_limit
 from spmdsim.errors import InputError
 from spmdsim.records.failure import failure_of
 from spmdsim.records.units import format_bytes
@@ -46,7 +47,6 @@ class Sweep:
     build: Callable[..., Any]
     choices: Sequence[Choice]
     chip: targets.Target
-    limit: int
     per: str | None
     flags: Mapping[str, Any]
     plan_of: Callable[[Any, str, Mapping[str, Any]], Planned]
@@ -59,13 +59,13 @@ class Sweep:
         """Whatever would fail for every choice fails here, before the first trace."""
         if not callable(build):
             raise InputError(f"This {type(build).__name__} cannot be called. Give a function that takes a choice.")
-        chip = targets.load(target)
         check_positive("memory_limit", memory_limit, optional=True)
+        chip = targets.load(target).limited_to(memory_limit)
         listed = _checked(choices)
         for choice in listed:
             if per is not None and not (isinstance(amount := choice.get(per), Real) and float(amount) > 0):
                 raise InputError(f"per is {per!r}, but {choice} has no positive number of that name. Name a size.")
-        return Sweep(build, listed, chip, int(memory_limit or chip.memory), per, checked_flags(flags), plan_of)
+        return Sweep(build, listed, chip, per, checked_flags(flags), plan_of)
 
     def run(self, progress: bool | None, jobs: int = 1) -> Iterator[Candidate]:
         """In order. Several `jobs` are for a `build` that waits for another process."""
@@ -82,7 +82,8 @@ class Sweep:
     def ranking(self, tried: Sequence[Candidate]) -> Ranking:
         """Of the first choices, or all of them."""
         untried: list[Candidate] = [Candidate(choice, reason="was not tried") for choice in self.choices[len(tried) :]]
-        return Ranking.of([*tried, *untried], self.chip.name, self.limit, self.per)
+        limits = [each.cost.memory_limit for each in tried if each.cost]  # A script may set its own memory fraction.
+        return Ranking.of([*tried, *untried], self.chip.name, max(limits or [memory_limit(self.chip).bytes]), self.per)
 
     def _tried(self, choice: Choice) -> Candidate:
         try:
@@ -90,8 +91,10 @@ class Sweep:
             cost = plan.cost(self.chip)
         except (Exception, SystemExit) as error:  # A config's own checks may exit.
             return Candidate(choice, reason=failure_of(error))
-        excess = cost.peak_memory - self.limit
-        return Candidate(choice, plan, cost, f"needs {format_bytes(excess)} more memory" if excess > 0 else None)
+        if cost.fits:
+            return Candidate(choice, plan, cost)
+        remedy = f", or a memory fraction of {cost.fitting_fraction:g}" if cost.fitting_fraction else ""
+        return Candidate(choice, plan, cost, f"needs {format_bytes(-cost.margin)} more memory{remedy}")
 
 
 def _checked(choices: Any) -> list[Choice]:

@@ -101,7 +101,7 @@ class Answer:
 
     def _matters(self, other: Priced) -> bool:
         own = other.cost.peak_memory - other.kept_alive
-        return self._is_slow(other) or own >= _MATTERS * other.cost.target.memory
+        return self._is_slow(other) or own >= _MATTERS * other.cost.memory_limit
 
     def opening(self) -> Iterator[str]:
         cluster = self._run.cluster

@@ -19,6 +19,7 @@ from jax._src import distributed, xla_bridge
 from jax._src.lib import xla_client
 
 from spmdsim.cost import hosts
+from spmdsim.cost.limit import memory_limit
 from spmdsim.cost.targets import Target
 from spmdsim.cost.topology import Placement
 from spmdsim.errors import UnsupportedError
@@ -88,7 +89,7 @@ class Device:
         if self.platform == "cpu":
             return None
         cluster = self.client.cluster
-        used, limit = cluster.ledger.on(self), cluster.target.memory
+        used, limit = cluster.ledger.on(self), cluster.memory_limit
         sizes = {"bytes_in_use": used, "peak_bytes_in_use": used, "largest_free_block_bytes": max(limit - used, 0)}
         return sizes | {"bytes_limit": limit, "bytes_reservable_limit": limit, "bytes_reserved": 0}
 
@@ -150,6 +151,15 @@ class Cluster:
         return self._devices or named or _host_devices() or hosts.devices_per_host(self.target, 8)
 
     @cached_property
+    def environment(self) -> dict[str, str]:
+        """As it is when JAX starts its back end. A memory fraction that the script sets later has no effect."""
+        return dict(os.environ)
+
+    @cached_property
+    def memory_limit(self) -> int:
+        return memory_limit(self.target, self.environment).bytes
+
+    @cached_property
     def placement(self) -> Placement:
         return hosts.numbered(self.target, self.size)
 
@@ -180,6 +190,7 @@ class Cluster:
         return _GPUS[min(known, default="H100")]._asdict()
 
     def _backends(self) -> dict[str, Client]:
+        self.memory_limit  # noqa: B018  The allocator's settings are read now.
         cpu = Client(self, "cpu")
         cpu.all += [Device(cpu, id, 0, "cpu") for id in range(_host_devices() or 1)]
         return {"cpu": cpu, self.client._raw_platform: self.client}

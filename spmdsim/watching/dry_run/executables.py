@@ -54,7 +54,8 @@ class Executable:
         with self._reporting():
             program = simulated.load(compile)
             on_target = all(type(device) is Device and device.client is cluster.client for device in program.devices)
-            self.program = dataclasses.replace(program, cluster=cluster.placement) if on_target else program
+            placement = cluster.placement if on_target else None
+            self.program = dataclasses.replace(program, cluster=placement, environment=cluster.environment)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -80,11 +81,11 @@ class Executable:
         return None
 
     def plan(self) -> Plan | None:
-        """With what the script has kept alive beside it so far."""
-        if self._plan is None or not self.kept_alive:
+        """With what the script has kept alive beside it so far. That includes the arguments that it does not read."""
+        if self._plan is None or not self.calls:
             return self._plan
         prediction = self._plan._prediction
-        program = dataclasses.replace(prediction.program, kept_alive=self.kept_alive)
+        program = dataclasses.replace(prediction.program, kept_alive=self.kept_alive, unread=())
         return Plan(dataclasses.replace(prediction, program=program))
 
     @functools.cached_property
@@ -139,12 +140,11 @@ class Executable:
 
     def get_compiled_memory_stats(self) -> Any:
         memory = self._cost().memory
-        beyond = memory.argument_bytes + memory.output_bytes - memory.donated_bytes
         sizes = {
             "argument": memory.argument_bytes,
             "output": memory.output_bytes,
             "alias": memory.donated_bytes,
-            "temp": max(memory.peak - beyond, 0),
+            "temp": memory.temporary_bytes,
             "generated_code": 0,
         }
         on_device = {f"{name}_size_in_bytes": size for name, size in sizes.items()}

@@ -104,7 +104,7 @@ class DryRun:
 
     def _on_transfer(self, made: VirtualArray) -> None:
         device = next((each for each in made.buffers.room.devices if each.platform != "cpu"), None)
-        if (alive := self.ledger.on(device)) > max(self.fullest[0], self.cluster.target.memory):
+        if (alive := self.ledger.on(device)) > max(self.fullest[0], self.cluster.memory_limit):
             self.fullest = alive, source_of()
 
     def on_read(self, x: VirtualArray) -> None:
