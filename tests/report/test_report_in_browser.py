@@ -265,7 +265,7 @@ def test_what_does_not_fit_is_flagged_and_the_memory_table_links_to_the_source(v
     page, cost = visit(cases.wrapped, "stage=partitioned"), cases.wrapped().cost("h100")
     expect(page.get_by_role("alert")).to_contain_text("Does not fit")
     page.get_by_role("button", name="See what fills it").click()
-    expect(page.locator("#memory svg")).to_contain_text(f"h100 has {format_bytes(cost.target.memory)}")
+    expect(page.locator("#memory svg")).to_contain_text(f"h100 gives {format_bytes(cost.memory_limit)}")
     assert sum(map(amount, column(page, "Size"))) == pytest.approx(cost.peak_memory, rel=0.01)
     assert header(page, "Peak memory").startswith(column(page, "Size", "tfoot")[0])
     links = page.locator("#memory tbody .link")

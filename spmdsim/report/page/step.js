@@ -125,7 +125,7 @@ function memoryView(section) {
       level(data.memory.arguments, "dashed"),
       shape("text", "middle on", { x: x(curve.length / 2), y: y(data.memory.arguments) + (y(data.memory.arguments) > BOTTOM - 16 ? -4 : 13) }, `arguments, ${bytes(data.memory.arguments)}`),
       isNear && level(capacity, "capacity"),
-      data.chip && shape("text", "strong", { x: LEFT + 4, y: isNear ? y(capacity) - 5 : TOP + 2 }, `${data.chip.name} has ${bytes(capacity)}${isNear ? "" : ", far above this chart"}`),
+      data.chip && shape("text", "strong", { x: LEFT + 4, y: isNear ? y(capacity) - 5 : TOP + 2 }, `${data.chip.name} gives ${bytes(capacity)}${isNear ? "" : ", far above this chart"}`),
       shape("circle", "ring", { cx: x(highest + 0.5), cy: y(peak), r: 5 }),
       shape("text", isLate ? "strong end" : "strong", { x: x(highest + 0.5) + (isLate ? -9 : 9), y: y(peak) + (highest < curve.length / 4 ? 14 : -5) }, `peak, ${bytes(peak)}`),
       shape("text", "middle", { x: x(curve.length / 2), y: BOTTOM + 15 }, `${counted(kernels, "kernel")} in running order, with one iteration of each loop`),
