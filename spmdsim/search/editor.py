@@ -62,6 +62,7 @@ class Editor(Copier):
         self.mesh_of_specs = edit.mesh or prediction.mesh or self.mesh
         self.entry = set(form.main.body.args)
         self.is_moving = self.mesh is not (form.mesh or Mesh({}))
+        self.only_at_entry = not (edit.touches_the_body or edit.donated or self.is_moving)
         self.moved, self.sharding = cache(self._moved), cache(self._sharding)
         self.places, named = Places(form, inlined), Places(prediction.annotated.module, inlined)
         self.changed = {named.of(value): spec for value, spec in edit.changed.items()}

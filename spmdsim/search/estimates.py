@@ -15,14 +15,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from spmdsim._util.gc_pause import gc_paused
 from spmdsim.compiler.driver import predict_annotated
 from spmdsim.compiler.lineage import Lineage
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.compiler.propagation import propagate
+from spmdsim.compiler.propagation import Annotated, propagate, repropagate
 from spmdsim.cost.estimate import Cost
-from spmdsim.ir import Op, Value
+from spmdsim.ir import Module, Op, Value
 from spmdsim.ir.dataflow import blocks_in
 from spmdsim.ir.ops import WITH_BODY
 from spmdsim.ir.repeats import Layers, Node, Shortened, find_layers
@@ -46,6 +47,7 @@ class Estimator:
         self._prediction, self._price = prediction, price
         self._problem = prediction.annotated.problem
         self._pair = lru_cache(maxsize=8)(self._short_models)
+        self._propagated = WeakKeyDictionary[Module, Annotated]()  # By short model, for the sake of its network.
 
     @cached_property
     def layers(self) -> Layers | None:
@@ -69,9 +71,17 @@ class Estimator:
         return (few, more) if sizes[0] + sizes[1] <= _LARGEST_SHARE * sizes[2] else None
 
     def _priced(self, edit: Edit, model: Shortened) -> Estimate:
-        whole = self._prediction
-        module = Editor(edit, whole, model.module).module(model.arguments, model.results)
-        annotated = propagate(module, whole.options.behaviours)
+        whole, module, problem = self._prediction, model.module, self._problem
+        editor = Editor(edit, whole, module)
+        if editor.only_at_entry and module in self._propagated:
+            args = [editor.at_entry(i, edit.arguments, problem.args) for i in model.arguments]
+            results = [editor.at_entry(i, edit.results, problem.results) for i in model.results]
+            annotated = repropagate(self._propagated[module], args, results)
+        else:
+            module = editor.module(model.arguments, model.results)
+            annotated = propagate(module, whole.options.behaviours)
+            if editor.only_at_entry:
+                self._propagated[model.module] = annotated
         cost = self._price(predict_annotated(whole.program.with_module(module), annotated, whole, Lineage()))
         return Estimate(cost.step_seconds, cost.peak_memory, cost.bytes_sent)
 

@@ -16,7 +16,6 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.propagation import propagate, repropagate
 from spmdsim.compiler.simplify import gspmd
 from spmdsim.frontend.program import Program
-from spmdsim.ir import Module
 from spmdsim.search.editor import Editor
 from spmdsim.search.edits import Edit
 
@@ -34,18 +33,13 @@ def predict_with(edit: Edit, prediction: Prediction, program: Program | None = N
     """The new prediction's program is the edited simplified module, unless the `edited_program` is given."""
     with gc_paused():
         editor = Editor(edit, prediction, prediction.annotated.problem.module)
-        if program and not (edit.touches_the_body or edit.donated or editor.is_moving):
-            return _predicted(edit, program.module, prediction, program, prediction.lineage)
-        module, old = editor.module(), prediction.lineage
-        lineage = Lineage(old.written, old.copies, [*old.replacements, editor.copies]) if program else Lineage()
-        return _predicted(edit, module, prediction, program or prediction.program.with_module(module), lineage)
-
-
-def _predicted(edit: Edit, module: Module, earlier: Prediction, program: Program, lineage: Lineage) -> Prediction:
-    """Where only the entry's shardings are new, even propagation's network is used again."""
-    if edit.touches_the_body or edit.donated or module.mesh is not earlier.annotated.problem.module.mesh:
-        annotated = propagate(module, earlier.options.behaviours)
-    else:
-        args = [arg.sharding for arg in module.main.body.args]
-        annotated = repropagate(earlier.annotated, args, module.main.result_shardings)
-    return predict_annotated(program, annotated, earlier, lineage)
+        module, lineage = program.module if program else None, prediction.lineage
+        if module is None or not editor.only_at_entry:
+            module, steps = editor.module(), [*lineage.replacements, editor.copies]
+            lineage = dataclasses.replace(lineage, replacements=steps) if program else Lineage()
+        if editor.only_at_entry:  # Even propagation's network is used again.
+            args = [arg.sharding for arg in module.main.body.args]
+            annotated = repropagate(prediction.annotated, args, module.main.result_shardings)
+        else:
+            annotated = propagate(module, prediction.options.behaviours)
+        return predict_annotated(program or prediction.program.with_module(module), annotated, prediction, lineage)
