@@ -99,7 +99,7 @@ def time_what_follows(lowered: Any) -> Figures:
 
 
 def time_tries(lowered: Any, how: str) -> Figures:
-    """The mean of 20 changes to one weight of every layer, with the finding of the layers and freeing the garbage."""
+    """The mean of 20 changes, each to one weight of every layer, from a new plan."""
     from spmdsim import predict
     from spmdsim.cost.estimate import cost
     from spmdsim.search.edits import Edit
@@ -107,9 +107,12 @@ def time_tries(lowered: Any, how: str) -> Figures:
     from spmdsim.search.trying import predict_with
 
     given, price = predict(lowered, platform="gpu")._prediction, partial(cost, target="h100")
-    weights = [i for i, name in enumerate(given.program.module.main.arg_names) if name.endswith("['up']")]
-    specs = (None, "model"), ("data", None), ("model", "data"), (None, None)
-    edits = [Edit(dict.fromkeys(weights, spec)) for spec in specs * 5]
+    names, specs = given.program.module.main.arg_names, [(), ("model",), ("data",), (None, "data"), ("model", "data")]
+    edits = [
+        Edit({i: (*spec, None, None, None)[:rank] for i, name in enumerate(names) if name.endswith(f"['{weight}']")})
+        for weight, rank in {"q": 3, "gate": 2, "up": 2, "down": 2}.items()
+        for spec in specs
+    ]
     whole, estimated = lambda edit: price(predict_with(edit, given)), Estimator(given, price).estimate
     return {"seconds": timed(lambda: [(whole if how == "whole" else estimated)(e).peak_memory for e in edits]) / 20}
 

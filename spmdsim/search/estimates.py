@@ -31,7 +31,7 @@ from spmdsim.search.editor import Editor, Places
 from spmdsim.search.edits import Edit, as_written
 
 _MORE_LAYERS = 2  # With one, the chance effects of a schedule are multiplied too much.
-_LARGEST_SHARE = 0.6  # Of the program's ops, in both short models together. With more, little time is saved.
+_LARGEST_SHARE = 0.4  # Of the program's ops, in a short model. With more, little time is saved.
 
 
 class Estimate(NamedTuple):
@@ -46,7 +46,8 @@ class Estimator:
     def __init__(self, prediction: Prediction, price: Callable[[Prediction], Cost]) -> None:
         self._prediction, self._price = prediction, price
         self._problem = prediction.annotated.problem
-        self._pair = lru_cache(maxsize=8)(self._short_models)
+        self._short = lru_cache(maxsize=16)(self._shortened)
+        self._per_layer: dict[Hashable, list[float]] = {}  # Edits that differ only in a few layers share this.
         self._propagated = WeakKeyDictionary[Module, Annotated]()  # By short model, for the sake of its network.
 
     @cached_property
@@ -56,19 +57,20 @@ class Estimator:
     def estimate(self, edit: Edit) -> Estimate | None:
         """None if too little of the edited program repeats. Then it is as quick to predict it whole."""
         with gc_paused():
-            dropped = self._alike(edit, self.layers) if self.layers else ()
-            if len(dropped) <= _MORE_LAYERS or not (pair := self._pair(dropped)):
+            dropped, usual = self._alike(edit, self.layers) if self.layers else ((), None)
+            if len(dropped) <= _MORE_LAYERS or not (fewest := self._short(dropped)):
                 return None
-            few, more = (self._priced(edit, model) for model in pair)
-        return Estimate(*(max(a + (b - a) * len(dropped) / _MORE_LAYERS, b) for a, b in zip(few, more)))
+            few = self._priced(edit, fewest)
+            if usual not in self._per_layer:
+                if not (longer := self._short(dropped[_MORE_LAYERS:])):
+                    return None
+                self._per_layer[usual] = [max(b - a, 0) / _MORE_LAYERS for a, b in zip(few, self._priced(edit, longer))]
+        return Estimate(*(a + each * len(dropped) for a, each in zip(few, self._per_layer[usual])))
 
-    def _short_models(self, dropped: tuple[int, ...]) -> tuple[Shortened, Shortened] | None:
-        assert self.layers
-        few, more = self.layers.shortened(dropped), self.layers.shortened(dropped[_MORE_LAYERS:])
-        if few is None or more is None:
-            return None
-        sizes = [len(module.main.body.ops) for module in (few.module, more.module, self._problem.module)]
-        return (few, more) if sizes[0] + sizes[1] <= _LARGEST_SHARE * sizes[2] else None
+    def _shortened(self, dropped: tuple[int, ...]) -> Shortened | None:
+        short = self.layers and self.layers.shortened(dropped)
+        most = _LARGEST_SHARE * len(self._problem.module.main.body.ops)
+        return short if short and len(short.module.main.body.ops) <= most else None
 
     def _priced(self, edit: Edit, model: Shortened) -> Estimate:
         whole, module, problem = self._prediction, model.module, self._problem
@@ -85,19 +87,22 @@ class Estimator:
         cost = self._price(predict_annotated(whole.program.with_module(module), annotated, whole, Lineage()))
         return Estimate(cost.step_seconds, cost.peak_memory, cost.bytes_sent)
 
-    def _alike(self, edit: Edit, layers: Layers) -> tuple[int, ...]:
-        """The layers to leave out: those that are annotated as most are, but for one in each stretch with no other."""
-        said: dict[int, set[Hashable]] = defaultdict(set)
+    def _alike(self, edit: Edit, layers: Layers) -> tuple[tuple[int, ...], Hashable]:
+        """The layers to leave out, and what is said of them and of all outside the layers.
+
+        They are the layers that are annotated as most are. Each stretch of regular layers keeps at least one layer.
+        """
+        said: dict[int | None, set[Hashable]] = defaultdict(set)
         for place, what in self._annotations(edit):
-            if found := self._members.get(place):
-                said[found[1]].add((found[0], what))
+            role, layer = self._members.get(place, (place, None))
+            said[layer].add((role, what))
         marks = {layer: frozenset(said[layer]) for layer in layers.regular}
         ((usual, _),) = Counter(marks.values()).most_common(1)
         dropped: list[int] = []
         for stretch in layers.stretches:
             alike = [layer for layer in stretch if marks[layer] == usual]
             dropped += alike[1:] if alike == stretch else alike
-        return tuple(dropped)
+        return tuple(dropped), (usual, frozenset(said[None]), edit.mesh)
 
     def _annotations(self, edit: Edit) -> Iterator[tuple[Hashable, Hashable]]:
         """What is said of each place, once the edit is made. An argument's place is its position."""

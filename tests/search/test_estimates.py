@@ -65,6 +65,7 @@ EDITS = {
     "nothing": lambda p: Edit(),
     "a weight of each layer": lambda p: Edit(dict.fromkeys(named(p, "up"), ("model", None))),
     "a weight of one layer": lambda p: Edit(dict.fromkeys(named(p, "_11']['up"), (None, "data"))),
+    "that of another layer": lambda p: Edit(dict.fromkeys(named(p, "_5']['up"), (None, None))),
     "each constraint": lambda p: Edit(changed=dict.fromkeys(constraints(p), (None, "model"))),
     "one constraint": lambda p: Edit(changed={constraints(p)[9]: (None, None)}),
     "the mesh": lambda p: Edit(mesh=type(p.mesh)({"data": 2, "model": 8})),
