@@ -39,11 +39,11 @@ def flipped(behaviours: Behaviours, name: str) -> Behaviours:
     return dataclasses.replace(behaviours, **{field: value ^ {op} if op else not value})
 
 
-def gpu_buffer_assignment(module: str, timeout: float = 60) -> str:
+def gpu_buffer_assignment(module: str, flags: dict | None = None, timeout: float = 60) -> str:
     """The child answers, and would stop, when the collectives are final. We let it go on, and wait for this dump."""
     go_on = {"xla_disable_hlo_passes": ",".join(KERNEL_CHOOSERS)}
     with borrow() as child, mock.patch("spmdsim.xla.child._without_kernels", return_value=go_on):
-        failure = child.compile(module, timeout, final=True, platform="gpu").failure
+        failure = child.compile(module, timeout, final=True, platform="gpu", flags=flags).failure
         deadline = time.monotonic() + timeout
         while not failure and time.monotonic() < deadline:
             if any(child.folder.glob("dump/*memory-usage-report.txt")):  # It is written next.
@@ -70,7 +70,7 @@ def xla_has(name: str) -> bool:
     program, args = probe.build(On(**probe.axes))
     if probe.stage == "buffers":
         lowered = jax.jit(program).trace(*args).lower(lowering_platforms=("cuda",))
-        return bool(re.search(probe.sign, gpu_buffer_assignment(lowered.as_text())))
+        return bool(re.search(probe.sign, gpu_buffer_assignment(lowered.as_text(), probe.flags)))
     plan = spmdsim.predict(program, *args, platform=probe.platform, compiler_options=probe.flags)
     if probe.stage == "options":
         return takes_its_flags(plan)

@@ -44,16 +44,39 @@ _CHOICES = {
 }
 """For each flag that is an enum, what may stand before a value, and the values in the order of their numbers."""
 
+_ASYNC = "xla_gpu_disable_async_collectives"
+ASYNC_ON_TPU = {
+    "all_gather": (
+        "xla_enable_async_all_gather",
+        "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+        "xla_tpu_enable_sparse_core_collective_offload_all_gather",
+    ),
+    "all_reduce": (
+        "xla_tpu_enable_async_collective_fusion_fuse_all_reduce",
+        "xla_enable_async_all_reduce",
+        "xla_tpu_enable_sparse_core_collective_offload_all_reduce",
+    ),
+    "reduce_scatter": (
+        "xla_tpu_enable_async_collective_fusion_fuse_reduce_scatter",
+        "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter",
+    ),
+    "all_to_all": ("xla_tpu_enable_async_all_to_all",),
+    "ragged_all_to_all": ("xla_tpu_enable_async_ragged_all_to_all",),
+    "collective_permute": ("xla_enable_async_collective_permute",),
+}
+"""For each kind of collective, the flags of which any one lets a TPU compute beside it."""
+_SWITCHES = {"true": True, "1": True, "enabled": True, "false": False, "0": False, "disabled": False}
+
 _BEARS_ON_THE_RESULT = re.compile(
     "all_gather|all_reduce|reduce_scatter|all_to_all|collective|pipelin|einsum|spmd|shardy|sdy_|while_loop|dot_merger"
     "|hlo_passes|ragged_dot|enzyme_comms|excess_precision|interconnect"
-    "|memory_fitting|gpu_enable_latency_hiding"
+    "|memory_fitting|latency_hiding_scheduler$|pgle_profile|overlap_limit"
 )
 _DOES_NOT = re.compile(
-    "dump|(?<!disable_)async|timeout|nccl|stream|resource_limit|xla_cpu_|command_buffer|cliques|keep_shardings|auto_spmd"
+    "dump|async|collective_offload|timeout|nccl|stream|resource_limit|xla_cpu_|command_buffer|cliques|keep_shardings|auto_spmd"
 )
 _AS_SIMULATED = (
-    (re.compile("xla_gpu_enable_latency_hiding_scheduler|xla_allow_excess_precision"), ("true", "1")),
+    (re.compile("xla_tpu_enable_latency_hiding_scheduler|xla_allow_excess_precision"), ("true", "1")),
     (re.compile("memory_fitting_level"), ("unknown", "o2")),
     (
         re.compile(r"(?!xla_tpu_)\w*(_enable_|_disable_|_gpu_pipeline_|_dot_merger_|_effort)\w*"),
@@ -88,6 +111,9 @@ class Flags:
     xla_gpu_enable_pipelined_host_offloading: bool = False
     xla_gpu_enable_while_loop_double_buffering: bool = False
     xla_gpu_enable_while_loop_unrolling: str = "auto_unroll"
+    xla_gpu_enable_latency_hiding_scheduler: bool | None = None
+    xla_gpu_enable_analytical_sol_latency_estimator: bool = True
+    xla_gpu_disable_async_collectives: frozenset[str] = frozenset()
     xla_gpu_memory_limit_slop_factor: int = 95
     optimization_level: str = "UNKNOWN"
     exec_time_optimization_effort: float = 0.0
@@ -105,6 +131,14 @@ class Flags:
         """They are off unless one of their thresholds is lowered."""
         is_lowered = self.xla_gpu_threshold_for_windowed_einsum_mib < Flags.xla_gpu_threshold_for_windowed_einsum_mib
         return is_lowered or self.xla_gpu_operand_bytes_threshold_for_windowed_einsum >= 0
+
+    @property
+    def asynchronous_on_tpu(self) -> Iterator[tuple[str, bool]]:
+        """The kinds of collective that a flag switches on or off."""
+        given = {name: _SWITCHES.get(value.lower()) for name, value in self.others}
+        for kind, names in ASYNC_ON_TPU.items():
+            if values := {given.get(name) for name in names} - {None}:
+                yield kind, True in values
 
     @property
     def is_above_o0(self) -> bool:
@@ -203,6 +237,14 @@ def _chosen(name: str, text: str) -> str:
     return choice
 
 
+def _kinds_of_collective(words: Iterable[str]) -> frozenset[str]:
+    kinds = {kind.replace("_", "").upper(): [kind] for kind in (*ASYNC_ON_TPU, "collective_broadcast")}
+    kinds |= {"ALLCOLLECTIVES": [kind for (kind,) in kinds.values()], "NOOP": []}
+    if unknown := [word for word in words if word.upper() not in kinds]:
+        raise InputError(f"The flag {_ASYNC} names {unknown[0]!r}. Give some of {', '.join(kinds)}.")
+    return frozenset(kind for word in words for kind in kinds[word.upper()])
+
+
 def _parsed(name: str, value: Any, default: Any) -> Any:
     text = str(value).strip()
     if isinstance(default, str):
@@ -213,8 +255,9 @@ def _parsed(name: str, value: Any, default: Any) -> Any:
         except ValueError:
             raise InputError(f"The flag {name} is {value!r}. Give a number.") from None
     if isinstance(default, frozenset):
-        return frozenset(part.strip() for part in text.split(",") if part.strip())
-    if isinstance(default, bool):
+        parts = frozenset(part.strip() for part in text.split(",") if part.strip())
+        return _kinds_of_collective(parts) if name == _ASYNC else parts
+    if isinstance(default, bool | None):
         if text.lower() not in ("true", "false", "1", "0"):
             raise InputError(f"The flag {name} is {value!r}. Give true or false.")
         return text.lower() in ("true", "1")

@@ -170,6 +170,9 @@ class Behaviours:
     o1_pipelines_offloading: bool = _since("0.11.0")
     """Whether the level O1 pipelines moves to and from the host, as well as collectives."""
 
+    latency_hiding_ignores_false: bool = _since("0.10.2", until="0.11.2")
+    """Whether `xla_gpu_enable_latency_hiding_scheduler=false` leaves that scheduler on, where it is on anyway."""
+
     loops_take_any_layout: bool = _since("0.12.1")
     """Whether a GPU's loop reads a transposed argument where it lies. Otherwise it reads a copy, which takes memory."""
 

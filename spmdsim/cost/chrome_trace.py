@@ -32,7 +32,7 @@ def _entries(events: Iterable[Event], loops: Iterable[Loop]) -> Iterator[dict[st
         yield _span(name, "loops", loop.start, loop.seconds * loop.iterations, line=str(loop.source))
     for event in events:
         details = {"line": str(event.source), "runs": event.runs, "exposed µs": event.exposed * 1e6}
-        yield _span(event.name, event.stream, event.start, event.seconds, **details)
+        yield _span(event.name, event.stream, event.start, event.lasts, **details)
 
 
 def _span(name: str, track: str, start: float, seconds: float, **details: Any) -> dict[str, Any]:

@@ -6,11 +6,12 @@ take what `timing` says of their total size.
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from spmdsim.cost.kernels.graph import FEWEST_IN_A_COMMAND_BUFFER, Kernels
 from spmdsim.cost.kernels.kernel import HOST, LINKS, Kernel
 from spmdsim.cost.kernels.models import heated, tensor_seconds
 from spmdsim.cost.kernels.models.attention import Attention, Declared
-from spmdsim.cost.kernels.models.matmuls import Convolution
+from spmdsim.cost.kernels.models.matmuls import Convolution, Matmul
 from spmdsim.cost.kernels.models.solvers import Fft, Solver
 from spmdsim.cost.kernels.models.work import Traffic, Work
 from spmdsim.cost.kernels.opaque import opaque_name
@@ -70,7 +71,9 @@ class Durations:
         self._priced: dict[Kernel, Work] = {}
         self._kernel_flops: dict[Op, float] = {}
         self._collectives: dict[Value, list[Collective]] = defaultdict(list)
+        self.kinds: set[str] = set()
         for collective in collectives:
+            self.kinds.add(collective.kind)
             self._collectives[kernels.counterpart(collective._op.result)].append(collective)
 
     @property
@@ -104,6 +107,22 @@ class Durations:
         if kernel.op.name == "custom_call" and (name := opaque_name(kernel.op)):
             work = self._priced[kernel] = self._opaque(kernel.op, name, work or Work("", Traffic(0)))
         return work.seconds(self.chip) if work else 0.0
+
+    def with_prefetching(
+        self, order: Sequence[Kernel], seconds: Mapping[Kernel, float], synchronous: Collection[Kernel]
+    ) -> dict[Kernel, float]:
+        """The shorter times of the kernels whose weights a TPU has read ahead, while it waited for a collective.
+
+        This is how decoding reaches 85% of the memory's bandwidth, though it stops for two sums in each layer.
+        """
+        shorter, ahead = {}, 0.0
+        for kernel in order if self.chip.prefetch and synchronous else ():
+            if kernel in synchronous:
+                ahead = min(ahead + seconds[kernel] / self.chip.memory_seconds(1), self.chip.prefetch)
+            elif ahead and type(work := kernel.work) is Matmul and (fetched := min(ahead, work.traffic.cold)):
+                rest = Traffic(work.traffic.bytes - fetched)
+                shorter[kernel], ahead = dataclasses.replace(work, traffic=rest).seconds(self.chip), ahead - fetched
+        return shorter
 
     def _transfer(self, op: Op) -> float:
         link = self.chip.host

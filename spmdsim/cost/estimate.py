@@ -43,6 +43,7 @@ from spmdsim.records.wording import action
 
 _SHOWN = 5
 _CLOSE_CALL = 0.1  # Of the limit. The peak's usual error is within this.
+_SECOND_TRY = 0.9
 _NOTICED = 0.01  # Of the limit. To rematerialize less than this costs no time to speak of.
 
 
@@ -53,6 +54,7 @@ class Cost:
     placement: Placement
     collectives: Collectives
     schedule: Schedule
+    memory: Memory
     unpriced: tuple[str, ...]
     _limit: MemoryLimit
     _asked: Prediction
@@ -88,7 +90,12 @@ class Cost:
     @property
     def exposed_seconds(self) -> float:
         """The part of the step in which nothing is computed."""
-        return max(self.step_seconds - self.compute_seconds, 0.0)
+        return self.schedule.exposed_seconds
+
+    @property
+    def slowdown_seconds(self) -> float:
+        """How much longer than `compute_seconds` the kernels take, for the collectives that run beside them."""
+        return self.schedule.slowdown_seconds
 
     @property
     def seconds(self) -> float:
@@ -135,19 +142,6 @@ class Cost:
     def bytes_sent(self) -> int:
         return self.collectives.total_bytes
 
-    @functools.cached_property
-    def memory(self) -> Memory:
-        """Overlap keeps values alive for longer. XLA gives it up where the chip has no room for that."""
-        overlapped = memory(self._finished, self.schedule.moments)
-        if overlapped.temporary_bytes <= self._room(overlapped):
-            return overlapped
-        return min(overlapped, memory(self._finished), key=lambda used: used.peak)
-
-    def _room(self, used: Memory) -> int:
-        flags = self._finished.options.flags
-        percent = flags.xla_gpu_memory_limit_slop_factor if self._limit.card else 100
-        return self._limit.for_temporaries(used.fixed_bytes, percent)
-
     @property
     def memory_limit(self) -> int:
         """The bytes of the chip's memory that the job gets."""
@@ -162,7 +156,7 @@ class Cost:
     def rematerializes(self) -> bool:
         """Whether XLA will compute values again to lower the peak. Neither the peak nor the step here allows for it."""
         disabled = self._finished.options.flags.xla_disable_hlo_passes & {"rematerialization", "remat-pipeline"}
-        excess = self.memory.temporary_bytes - self._room(self.memory)
+        excess = self.memory.temporary_bytes - _room(self._finished, self._limit, self.memory)
         return not disabled and excess > _NOTICED * self.memory_limit
 
     @property
@@ -248,7 +242,16 @@ class Cost:
 
     def to_json(self) -> dict[str, Any]:
         times = ("step_seconds", "seconds", "seconds_overlapped", "compute_seconds", "communication_seconds")
-        figures = (*times, "host_seconds", "exposed_seconds", "flops", "utilization", "mfu", "bytes_sent")
+        figures = (
+            *times,
+            "host_seconds",
+            "exposed_seconds",
+            "slowdown_seconds",
+            "flops",
+            "utilization",
+            "mfu",
+            "bytes_sent",
+        )
         return {
             "estimate": True,
             "target": self.target.name,
@@ -297,7 +300,12 @@ class Cost:
                 + ("" if self.mfu is None else f"; MFU {self.mfu:.0%}")
             ],
             "compute": [
-                f"{format_seconds(self.compute_seconds)} for {format_flops(self.flops)} and their memory traffic"
+                f"{format_seconds(self.compute_seconds)} for {format_flops(self.flops)} and their memory traffic",
+                *(
+                    [f"{format_seconds(self.slowdown_seconds)} more for running beside collectives"]
+                    if self.slowdown_seconds
+                    else []
+                ),
             ],
             "communication": [
                 f"{format_seconds(self.communication_seconds)} for {sent}" if self.collectives else "none",
@@ -383,9 +391,27 @@ def priced(
     """The cost of one `finished` form of a prediction, whichever back end made it."""
     listed = collectives(finished.partitioned.module)
     durations = Durations(kernels_of(finished), placed, listed, kernels)
-    schedule = Schedule(finished, durations)
     limit = memory_limit(placed.target, prediction.program.environment)
-    return Cost(placed, listed, schedule, durations.unpriced, limit, prediction, finished, model_flops)
+    schedule, used = _scheduled(finished, durations, limit)
+    return Cost(placed, listed, schedule, used, durations.unpriced, limit, prediction, finished, model_flops)
+
+
+def _scheduled(finished: Prediction, durations: Durations, limit: MemoryLimit) -> tuple[Schedule, Memory]:
+    """Overlap keeps values alive for longer. If that takes too much, XLA schedules again against a lower limit."""
+    schedule = Schedule(finished, durations)
+    used = memory(finished, schedule.moments)
+    room = _room(finished, limit, used)
+    if used.temporary_bytes <= room or (least := memory(finished)).peak >= used.peak:
+        return schedule, used
+    schedule = Schedule(finished, durations, slack=max(int(_SECOND_TRY * room) - least.temporary_bytes, 0))
+    used = memory(finished, schedule.moments)
+    return schedule, used if used.temporary_bytes <= room else min(used, least, key=lambda each: each.peak)
+
+
+def _room(finished: Prediction, limit: MemoryLimit, used: Memory) -> int:
+    """For temporaries."""
+    percent = finished.options.flags.xla_gpu_memory_limit_slop_factor if limit.card else 100
+    return limit.for_temporaries(used.fixed_bytes, percent)
 
 
 def mesh_axes(prediction: Prediction) -> list[tuple[str, int]]:

@@ -35,6 +35,17 @@ class Event:
     """The model that priced it, such as "matmuls"."""
     is_measured: bool = False
     """Whether that model was fitted to times from this chip."""
+    slowdown: float = 0.0
+    """How much longer than its `seconds` a kernel takes, for the collectives that run beside it."""
+
+    @property
+    def lasts(self) -> float:
+        return self.seconds + self.slowdown
+
+    @property
+    def delay(self) -> float:
+        """What all its runs add to the step. Those of all events add up to it."""
+        return self.runs * (self.lasts if self.stream == "compute" else self.exposed)
 
     @property
     def op(self) -> str:

@@ -38,6 +38,53 @@ def _frugal_order(graph: Graph) -> list[Kernel]:
     return min(orders, key=lambda order: _peak(order, sizes, readers))
 
 
+class Budget:
+    """Follows a block's bytes while it is scheduled from its end, and allows `slack` more than the `order` needs.
+
+    Going backward, a value comes alive where its last reader ends, and dies where its writer begins. The kernel whose
+    turn it is in that order is always allowed, so that there is a way on.
+    """
+
+    def __init__(self, order: list[Kernel], outputs: Iterable[Value], slack: int) -> None:
+        self._sizes = {value: stored_bytes(value.type) for kernel in order for value in kernel.writes}
+        self._start(order, outputs)
+        between, during = [], []
+        for kernel in reversed(order):
+            between.append(self._bytes)
+            self.end(kernel)
+            during.append(self._bytes)
+            self.begin(kernel)
+        still_to_come = itertools.accumulate(reversed(during), max)
+        most = max(during, default=0) + slack
+        self._allowed = {k: most - (peak - now) for k, peak, now in zip(order, still_to_come, reversed(between))}
+        self._start(order, outputs)
+
+    def _start(self, order: list[Kernel], outputs: Iterable[Value]) -> None:
+        self._left, self._begun = list(order), set[Kernel]()
+        self._alive = self._sizes.keys() & outputs
+        self._bytes = sum(self._sizes[value] for value in self._alive)
+
+    def _new(self, kernel: Kernel) -> set[Value]:
+        return {value for value in kernel.reads if value in self._sizes and value not in self._alive}
+
+    def allows(self, kernel: Kernel) -> bool:
+        turn, growth = self._left[-1], sum(self._sizes[value] for value in self._new(kernel))
+        return kernel is turn or not growth or self._bytes + growth <= self._allowed[turn]
+
+    def end(self, kernel: Kernel) -> None:
+        new = self._new(kernel)
+        self._alive |= new
+        self._bytes += sum(self._sizes[value] for value in new)
+
+    def begin(self, kernel: Kernel) -> None:
+        dead = self._alive.intersection(kernel.writes)
+        self._alive -= dead
+        self._bytes -= sum(self._sizes[value] for value in dead)
+        self._begun.add(kernel)
+        while self._left and self._left[-1] in self._begun:
+            self._left.pop()
+
+
 def _greedy(kernels: list[Kernel], sizes: dict[Value, int], readers: dict[Value, list[Kernel]]) -> list[Kernel]:
     """Of kernels that free as much, the one with more users goes first, and then the one that became ready last."""
     users: dict[Kernel, list[Kernel]] = defaultdict(list)

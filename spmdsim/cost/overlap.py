@@ -8,7 +8,10 @@ the block is scheduled from its end to its start, so that a gather begins just e
                                            ^ exposed: nothing is ready to compute
 
 Going backward, a free stream takes the kernel that has the most communication before it, since that is the least
-likely to be hidden otherwise. This can keep values alive for long.
+likely to be hidden otherwise. This can keep values alive for long, so a `Budget` may hold a kernel back.
+
+A synchronous collective takes the compute stream as well as the links. Beside any other, a GPU's kernels run more
+slowly, since the collective is a kernel too and takes some of the cores.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS, Kernel
+from spmdsim.cost.ordering import Budget
 
 Moments = list[tuple[Kernel, bool]]
 """Each kernel twice, in the order of time: with True as it begins, and with False as it ends."""
@@ -31,17 +35,35 @@ class Overlap:
     starts: dict[Kernel, float] = field(default_factory=dict)
     exposed: dict[Kernel, float] = field(default_factory=dict)
     """How long the compute stream waits for each collective or transfer."""
+    slowdowns: dict[Kernel, float] = field(default_factory=dict)
+    """How much longer each kernel takes for the collectives beside it."""
 
 
 def one_at_a_time(order: Sequence[Kernel]) -> Moments:
     return [(kernel, begins) for kernel in order for begins in (True, False)]
 
 
+def in_order(order: Sequence[Kernel], seconds: Mapping[Kernel, float]) -> Overlap:
+    """What runs without that scheduler: nothing overlaps."""
+    found = Overlap(moments=one_at_a_time(order), exposed={k: seconds[k] for k in order if k.stream != COMPUTE})
+    for kernel in order:
+        found.starts[kernel] = found.seconds
+        found.seconds += seconds[kernel]
+    return found
+
+
 def overlap(
-    order: Sequence[Kernel], seconds: Mapping[Kernel, float], occupies: Mapping[Kernel, Collection[str]]
+    order: Sequence[Kernel],
+    seconds: Mapping[Kernel, float],
+    occupies: Mapping[Kernel, Collection[str]],
+    slowdown: float,
+    budget: Budget | None,
 ) -> Overlap:
-    """`occupies` has the other streams that a loop's body uses. They must be free for the whole loop."""
-    return _Scheduler(order, seconds, occupies).run()
+    """`occupies` has the other streams that must be free while a loop, or a synchronous collective, runs.
+
+    `slowdown` is the share of its speed that a kernel loses beside a collective.
+    """
+    return _Scheduler(order, seconds, occupies, slowdown, budget).run()
 
 
 class _Scheduler:
@@ -52,8 +74,10 @@ class _Scheduler:
         order: Sequence[Kernel],
         seconds: Mapping[Kernel, float],
         occupies: Mapping[Kernel, Collection[str]],
+        slowdown: float,
+        budget: Budget | None,
     ) -> None:
-        self.seconds, self.occupies = seconds, occupies
+        self.seconds, self.occupies, self.slowdown, self.budget = seconds, occupies, slowdown, budget
         self.users = Counter(need for kernel in order for need in kernel.needs)
         self.rank: dict[Kernel, tuple[float, int, Kernel]] = {}
         depth: dict[Kernel, float] = {}
@@ -73,10 +97,12 @@ class _Scheduler:
     def run(self) -> Overlap:
         while self.flying or any(self.ready.values()):
             self._launch()
-            if kernel := self._next_compute():
+            if kernel := self._take(COMPUTE):
                 self._compute(kernel)
             elif self.flying:
                 self._wait()
+            else:  # The loop that the links were kept for has no room yet.
+                self._launch(yields=False)
         found = self.found
         found.seconds = self.now
         found.moments.reverse()
@@ -84,37 +110,54 @@ class _Scheduler:
         return found
 
     def _offer(self, kernel: Kernel) -> None:
-        heapq.heappush(self.ready[kernel.stream], self.rank[kernel])
+        heapq.heappush(self.ready[COMPUTE if kernel in self.occupies else kernel.stream], self.rank[kernel])
 
-    def _launch(self, taken: Collection[str] = ()) -> None:
+    def _launch(self, taken: Collection[str] = (), yields: bool = True) -> None:
         """A loop that communicates competes for the links like a collective."""
         computing = self.ready[COMPUTE]
         for stream in (LINKS, HOST):
             waiting = self.ready[stream]
             if not waiting or stream in self.flying or stream in taken:
                 continue
-            if computing and computing[0] < waiting[0] and stream in self.occupies.get(computing[0][-1], ()):
+            if yields and computing and computing[0] < waiting[0] and stream in self.occupies.get(computing[0][-1], ()):
                 continue
-            kernel = heapq.heappop(waiting)[-1]
-            self.flying[stream] = self.now + self.seconds[kernel], kernel
-            self.found.moments.append((kernel, False))
+            if kernel := self._take(stream):
+                self.flying[stream] = self.now + self.seconds[kernel], kernel
 
-    def _next_compute(self) -> Kernel | None:
-        ready, blocked = self.ready[COMPUTE], []
-        while ready and not self.flying.keys().isdisjoint(self.occupies.get(ready[0][-1], ())):
+    def _take(self, stream: str) -> Kernel | None:
+        """The first of a stream's ready kernels that can end now."""
+        ready, blocked = self.ready[stream], []
+        while ready and not self._can_end(ready[0][-1]):
             blocked.append(heapq.heappop(ready))
         kernel = heapq.heappop(ready)[-1] if ready else None
         for entry in blocked:
             heapq.heappush(ready, entry)
+        if kernel:
+            self.found.moments.append((kernel, False))
+            if self.budget:
+                self.budget.end(kernel)
         return kernel
 
+    def _can_end(self, kernel: Kernel) -> bool:
+        has_its_streams = self.flying.keys().isdisjoint(self.occupies.get(kernel, ()))
+        return has_its_streams and (self.budget is None or self.budget.allows(kernel))
+
     def _compute(self, kernel: Kernel) -> None:
-        end = self.now + self.seconds[kernel]
-        self.found.moments.append((kernel, False))
-        while self.flying and self.flying[stream := self._first_free()][0] <= end:
+        left = self.seconds[kernel]
+        while left:
+            loss = self.slowdown if LINKS in self.flying else 0.0
+            needed = left / (1 - loss)
+            landing = self.flying[stream := self._first_free()][0] - self.now if self.flying else needed + 1
+            if loss:
+                self.found.slowdowns[kernel] = self.found.slowdowns.get(kernel, 0.0) + loss * min(needed, landing)
+            if needed < landing:
+                self.now += needed
+                break
+            left = max(left - landing * (1 - loss), 0.0)
             self._land(stream)
             self._launch(self.occupies.get(kernel, ()))
-        self.now = end
+        if kernel.stream != COMPUTE:
+            self.found.exposed[kernel] = self.seconds[kernel]
         self._begin(kernel)
 
     def _wait(self) -> None:
@@ -133,6 +176,8 @@ class _Scheduler:
     def _begin(self, kernel: Kernel) -> None:
         self.found.moments.append((kernel, True))
         self.found.starts[kernel] = self.now
+        if self.budget:
+            self.budget.begin(kernel)
         for need in kernel.needs:
             self.users[need] -= 1
             if not self.users[need]:

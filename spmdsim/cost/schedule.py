@@ -5,32 +5,37 @@
     compute   | embed | [ x @ w1 | h @ w2 ] × 32            | loss |
     links             | [  gather w2 ]                              | all-reduce |
 
-Nothing crosses from one iteration to the next. Of a conditional's branches, the slowest counts.
+As in XLA, no collective is in flight from one iteration to the next. It is the pipeliner that hides a gather behind the
+iteration before, by moving it there, and double buffering, by putting two iterations in one body.
+Of a conditional's branches, the slowest counts.
 """
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import chrome_trace
+from spmdsim.cost.asynchrony import asynchrony
 from spmdsim.cost.durations import Durations, launch_seconds
 from spmdsim.cost.events import Event, Loop
 from spmdsim.cost.kernels.graph import kernels_of
 from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS, Kernel
 from spmdsim.cost.kernels.opaque import opaque_name
-from spmdsim.cost.ordering import frugal_orders
-from spmdsim.cost.overlap import Moments, Overlap, overlap
+from spmdsim.cost.ordering import Budget, frugal_orders
+from spmdsim.cost.overlap import Moments, Overlap, in_order, overlap
 from spmdsim.ir import Block, Op
 from spmdsim.ir.loops import trip_count
+from spmdsim.records.collective import Collective
 from spmdsim.records.reason import op_name
 from spmdsim.records.units import format_seconds
 from spmdsim.records.wording import action
 
+_SLOWDOWN = "slowdown"
 _FAMILIES = {COMPUTE: "launches", LINKS: "collectives", HOST: "offloading"}
 
 
@@ -45,18 +50,27 @@ class _Timed(NamedTuple):
 
 
 class Schedule:
-    """`events` are in order of their start, and those in a loop are listed once."""
+    """`events` are in order of their start, and those in a loop are listed once.
 
-    def __init__(self, prediction: Prediction, durations: Durations) -> None:
-        self._durations = durations
-        self._main = kernels_of(prediction).module.main.body
+    With a `slack`, overlap may take only about so many bytes more than the order that needs least.
+    """
+
+    def __init__(self, prediction: Prediction, durations: Durations, slack: int | None = None) -> None:
+        self._durations, self._slack = durations, slack
+        self._main, self._graphs = kernels_of(prediction).module.main.body, kernels_of(prediction).graphs
+        self.asynchrony = asynchrony(durations.chip, prediction.options, durations.kinds)
         self._timed: dict[Block, _Timed] = {}
         for block, order in frugal_orders(prediction).items():
             self._timed[block] = self._time(block, order)
         whole = self._timed[self._main]
         self.step_seconds: float = whole.times.seconds
         self.flops: float = whole.flops
+        self.slowdown_seconds: float = float(whole.busy[_SLOWDOWN])
         self.busy: dict[str, float] = {stream: float(whole.busy[stream]) for stream in (COMPUTE, LINKS, HOST)}
+
+    @property
+    def exposed_seconds(self) -> float:
+        return max(self.step_seconds - self.busy[COMPUTE] - self.slowdown_seconds, 0.0)
 
     @property
     def moments(self) -> dict[Block, Moments]:
@@ -65,7 +79,9 @@ class Schedule:
     @cached_property
     def events(self) -> tuple[Event, ...]:
         found = (self._event(*each) for each in self._walk(self._main, 0.0, 1))
-        return tuple(sorted((event for event in found if event.seconds), key=lambda event: event.start))
+        return tuple(
+            sorted((event for event in found if event.seconds or event.slowdown), key=lambda event: event.start)
+        )
 
     @cached_property
     def loops(self) -> tuple[Loop, ...]:
@@ -82,11 +98,13 @@ class Schedule:
         chrome_trace.save(self.events, self.loops, path)
 
     def __repr__(self) -> str:
-        step, waiting = map(format_seconds, (self.step_seconds, max(self.step_seconds - self.busy[COMPUTE], 0)))
+        step, waiting = format_seconds(self.step_seconds), format_seconds(self.exposed_seconds)
         return f"Schedule({len(self.events):,} events in {step}, of which {waiting} exposed)"
 
     def _time(self, block: Block, order: list[Kernel]) -> _Timed:
         durations = {kernel: self._durations.seconds(kernel) for kernel in order}
+        synchronous = {kernel for kernel in order if self.is_synchronous(self._durations.collectives(kernel))}
+        durations |= self._durations.with_prefetching(order, durations, synchronous)
         bodies = {kernel: self._bodies(kernel) for kernel in order if kernel.bodies}
         for kernel in bodies:
             durations[kernel] += self._waiting_for_launches(kernel, bodies[kernel])
@@ -94,7 +112,7 @@ class Schedule:
         busy: Counter[str] = Counter()
         for kernel, seconds in durations.items():
             busy[kernel.stream] += seconds  # type: ignore[assignment]
-        whole, occupies = dict(durations), {}
+        whole, occupies = dict(durations), {kernel: [LINKS] for kernel in synchronous}
         for kernel, run in bodies.items():
             inside: Counter[str] = Counter()
             for body, times in run:
@@ -104,7 +122,16 @@ class Schedule:
                 inside.update({stream: times * seconds for stream, seconds in timed.busy.items()})
             occupies[kernel] = [stream for stream in (LINKS, HOST) if inside[stream]]
             busy.update(inside)
-        return _Timed(overlap(order, whole, occupies), durations, bodies, busy, flops)
+        if self.asynchrony.hides_latency:
+            budget = None if self._slack is None else Budget(order, self._graphs[block].outputs, self._slack)
+            found = overlap(order, whole, occupies, self._durations.chip.slowdown, budget)
+        else:
+            found = in_order(order, whole)
+        busy[_SLOWDOWN] += sum(found.slowdowns.values())  # type: ignore[assignment]
+        return _Timed(found, durations, bodies, busy, flops)
+
+    def is_synchronous(self, batch: Sequence[Collective]) -> bool:
+        return bool(batch) and batch[0].kind in self.asynchrony.synchronous
 
     def _waiting_for_launches(self, kernel: Kernel, bodies: list[tuple[Block, int]]) -> float:
         """A loop's iteration is no shorter than the host's time to launch it. That time counts as the loop's own."""
@@ -150,4 +177,5 @@ class Schedule:
         is_measured = work.is_measured(chip) if work else family in chip.measured
         dtype = work.dtype if work else next((value.type.dtype for value in op.results), "")
         seconds, source = timed.durations[kernel], op.loc.source
-        return Event(name, kernel.stream, start, seconds, exposed, runs, source, batch, dtype, family, is_measured)
+        facts = batch, dtype, family, is_measured, timed.times.slowdowns.get(kernel, 0.0)
+        return Event(name, kernel.stream, start, seconds, exposed, runs, source, *facts)

@@ -23,9 +23,7 @@ def peak_of(memory: Memory, basis: str = "as estimated") -> Amount:
 
 def _time(event: Event) -> Part:
     """Only that part of a transfer counts for which computation waits."""
-    if event.stream in _WAITING:
-        return Part(event.line, _WAITING[event.stream], event.exposed * event.runs)
-    return Part(event.line, event.dtype or "other", event.seconds * event.runs)
+    return Part(event.line, _WAITING.get(event.stream, event.dtype or "other"), event.delay)
 
 
 def _bytes(live: LiveValue) -> Part:

@@ -89,7 +89,7 @@ def dearest_lines(cost: Cost, skip: frozenset[str]) -> list[DearLine]:
             line.parts[action(c)] += waiting
         if not event.collectives:
             line, is_kernel = line_at(event.source), event.stream == "compute"
-            seconds = event.runs * (event.seconds if is_kernel else event.exposed)
+            seconds = event.delay
             line.computing += seconds if is_kernel else 0
             line.waiting += 0 if is_kernel else seconds
             name = event.family if event.family == "attention" else event.name  # Its kernels have long names.
@@ -132,7 +132,7 @@ def _streams(cost: Cost) -> Iterator[tuple[str, float, str]]:
         parts: Counter[str] = Counter()
         for event in cost.schedule.events:
             if event.stream == stream:
-                parts[_kind_of(event)] += event.runs * (event.seconds if stream == "compute" else event.exposed)  # type: ignore[assignment]
+                parts[_kind_of(event)] += event.delay  # type: ignore[assignment]
         if parts:
             yield name, parts.total(), parts.most_common(1)[0][0]
 

@@ -147,3 +147,90 @@ def test_a_loop_of_unknown_length_keeps_the_trips_of_a_scan_inside_it(tmp_path):
     assert_snapshot(plan, path=snapshot, update=True)
     changes = spmdsim.diff(snapshot, plan)
     assert not changes and changes.bytes_before == changes.bytes_after
+
+
+def layers(h, weights):
+    for w in weights:
+        h = layer(h, w)
+    return h
+
+
+def fsdp(target, **flags):
+    rows = on.arg((1 << 15, 4096), "x", dtype=BF16)
+    platform = "tpu" if "tpu" in target else "gpu"
+    return spmdsim.predict(layers, rows, [WEIGHT] * 8, platform=platform, compiler_options=flags).cost(target)
+
+
+@pytest.mark.parametrize(
+    ("target", "flags", "overlaps"),
+    [
+        ("a100", {}, False),
+        ("a100", {"xla_gpu_enable_latency_hiding_scheduler": True}, True),
+        ("a100", {"optimization_level": "O1"}, True),
+        ("h100", {}, True),
+        ("h100", {"xla_gpu_disable_async_collectives": "allreduce"}, True),
+        ("h100", {"xla_gpu_disable_async_collectives": "ALLREDUCE,ALLGATHER"}, False),
+        ("h100", {"xla_gpu_disable_async_collectives": "ALLCOLLECTIVES"}, False),
+        ("h100", {"xla_gpu_enable_analytical_sol_latency_estimator": False}, False),
+        ("h100", {"xla_disable_hlo_passes": "latency-hiding-scheduler"}, False),
+        ("tpu-v5p", {}, True),
+        ("tpu-v5p", {"xla_tpu_enable_async_collective_fusion_fuse_all_gather": "false"}, False),
+    ],
+)
+def test_gathers_overlap_where_that_compiler_lets_them(target, flags, overlaps):
+    cost = fsdp(target, **flags)
+    share = cost.exposed_seconds / cost.communication_seconds
+    assert share < 0.6 if overlaps else share == pytest.approx(1)
+
+
+def test_a_collective_that_xlas_estimator_does_not_know_ends_all_overlap():
+    def shuffled(h, weights, sizes):
+        exchange = lambda h, i: lax.ragged_all_to_all(h, h, i, i, i, i, axis_name="x")  # noqa: E731
+        return on.manual(exchange, jax.P("x"), jax.P("x"))(layers(h, weights), sizes)
+
+    cost = spmdsim.predict(shuffled, ROWS, [WEIGHT] * 3, on.arg((64,), "x", dtype="int32"), platform="gpu").cost("h100")
+    assert cost.step_seconds == pytest.approx(cost.seconds)
+
+
+@pytest.mark.parametrize(
+    ("target", "flags", "is_hidden"),
+    [
+        ("tpu-v5e", {}, False),
+        ("tpu-v5e", {"xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True}, True),
+        ("tpu-7x", {}, True),
+    ],
+)
+def test_a_tpu_stops_for_a_sum(target, flags, is_hidden):
+    def apart(x, h, w):
+        return on.pin(x.sum(0)), h @ w
+
+    args = on.arg((8, 1 << 20), "x"), ROWS, on.arg((4096, 4096), dtype=BF16)
+    cost = spmdsim.predict(apart, *args, platform="tpu", compiler_options=flags).cost(target)
+    assert cost.exposed_seconds == pytest.approx(0 if is_hidden else cost.communication_seconds)
+
+
+def test_a_gpus_kernel_is_slower_beside_a_collective():
+    cost = fsdp("h100")
+    hidden = cost.communication_seconds - cost.exposed_seconds
+    assert cost.slowdown_seconds == pytest.approx(cost.target.slowdown * hidden) and hidden > 0
+    assert sum(event.delay for event in cost.schedule.events) == pytest.approx(cost.step_seconds)
+    assert cost.step_seconds < cost.seconds
+
+
+def test_o1_hides_a_gather_behind_the_iteration_before():
+    def waited(**flags):
+        scan = lambda h, ws: lax.scan(lambda h, w: (layer(h, w), None), h, ws)[0]  # noqa: E731
+        stack = on.arg((16, 4096, 4096), None, "x", dtype=BF16)
+        cost = spmdsim.predict(scan, ROWS, stack, platform="gpu", compiler_options=flags).cost("h100")
+        return cost.exposed_seconds / cost.communication_seconds
+
+    assert waited() > 0.9 and waited(optimization_level="O1") < 0.1
+
+
+def test_overlap_is_given_up_for_memory_and_the_step_pays_for_it():
+    args = on.arg((1 << 14, 8192), "x", dtype=BF16), [on.arg((8192, 8192), "x", dtype=BF16)] * 8
+    plan = spmdsim.predict(layers, *args, platform="gpu").optimized()
+    roomy = plan.cost("h100")
+    tight = plan.cost(roomy.target.limited_to(plan.memory.peak))
+    assert tight.fits and tight.peak_memory < roomy.peak_memory
+    assert tight.step_seconds > 1.1 * roomy.step_seconds

@@ -325,6 +325,17 @@ def gathers_leave_stacks_in_place(m):
     return f, [m.arg((4, 16), "x"), m.arg((3, 16, 8), None, None, "x")]
 
 
+@probe(
+    x=2,
+    platform="gpu",
+    stage="buffers",
+    flags={"xla_gpu_enable_latency_hiding_scheduler": False},
+    sign=r"size 6\d{8}, preallocated-temp",  # Both gathered arrays at once.
+)
+def latency_hiding_ignores_false(m):
+    return lambda h, a, b: jnp.tanh(h @ m.pin(a)) @ m.pin(b), [m.arg((8192, 8192), "x")] * 3
+
+
 @probe(x=2, platform="gpu", stage="buffers", sign=r"maybe-live-out:(\n value: .*){2}")
 def results_hold_temporaries(m):
     return lambda h, w: h @ w @ w @ w @ w, [m.arg((512, 256), "x"), m.arg((256, 256))]

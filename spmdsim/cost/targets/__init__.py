@@ -130,7 +130,8 @@ def _from_table(table: dict[str, Any]) -> Target:
             raise TargetError(f"base is {base!r}. It must be {_listed(names())}.")
         table = merged(_built_in_table(base), table)
     if platform_of(table) == "gpu":  # XLA's kernels are much the same on every GPU.
-        table = merged({"compute": _built_in_table(_MEASURED_GPU)["compute"]}, table)
+        measured = _built_in_table(_MEASURED_GPU)
+        table = merged({name: measured[name] for name in ("compute", "overlap")}, table)
     return target_of(table)
 
 

@@ -53,6 +53,13 @@ class _Links(_Link, kw_only=True, frozen=True):
     startup: FigureOrZero = 0.0
 
 
+class _Overlap(Table, frozen=True):
+    by_default: bool = True
+    synchronous: tuple[_Kind | Literal["ragged_all_to_all", "collective_permute"], ...] = ()
+    slowdown: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
+    prefetch: FigureOrZero = 0.0
+
+
 class _File(Table, frozen=True):
     name: Any
     chip: _Chip
@@ -60,6 +67,7 @@ class _File(Table, frozen=True):
     platform: Literal["gpu", "tpu"] | None = None
     measured: tuple[str, ...] = ()
     compute: Compute = msgspec.field(default_factory=Compute)
+    overlap: _Overlap = msgspec.field(default_factory=_Overlap)
     cores: _Link | None = None
     network: _Link | None = None
     host: _Host | None = None
@@ -95,6 +103,10 @@ def target_of(table: dict[str, Any]) -> Target:
         vector_flops=chip.vector_flops,
         cache=chip.cache,
         memory_fraction=chip.memory_fraction,
+        hides_latency=file.overlap.by_default,
+        synchronous=file.overlap.synchronous,
+        slowdown=file.overlap.slowdown,
+        prefetch=file.overlap.prefetch,
         measured=file.measured,
         compute=file.compute,
         kernels=tuple((name, price(given, name)) for name, given in file.kernels.items()),

@@ -80,6 +80,10 @@ class Target:
     cache: float = 0.0  # The bytes of a GPU's L2.
     measured: tuple[str, ...] = ()  # The families of kernels whose figures were fitted to this chip's own times.
     memory_fraction: float | None = None  # Of a GPU's memory, for a job whose environment names none.
+    hides_latency: bool = True  # Whether its compiler overlaps anything without being asked to.
+    synchronous: tuple[str, ...] = ()  # The kinds of collective that stop computation, unless a flag says otherwise.
+    slowdown: float = 0.0  # The share of its speed that a kernel loses beside a collective.
+    prefetch: float = 0.0  # The bytes of weights that a TPU can read ahead into its vector memory.
     is_limit: bool = False  # Whether a job gets all of `memory`, whatever JAX's allocator would take.
 
     def limited_to(self, memory_limit: float | None) -> Target:

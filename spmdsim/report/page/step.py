@@ -68,7 +68,7 @@ def schedule(priced: Cost, numbers: Mapping[Op, int], places: Places) -> dict[st
             e.name,
             e.stream,
             e.start,
-            e.seconds,
+            e.lasts,
             e.exposed,
             e.runs,
             places.number(e.source),

@@ -43,7 +43,7 @@ def memory(ax: Axes, used: Memory, limit: tuple[str, float] | None = None) -> Ax
     ax.stairs(heights, edges, color=COMPUTE, lw=1.2, baseline=None)
     ax.axhline(used.argument_bytes / scale, color=MUTED, lw=0.8, ls="--", label="arguments")
     if near:
-        ax.axhline(near[1] / scale, color=INK, lw=1, label=f"{shorten(near[0], 30)} has {format_bytes(near[1])}")
+        ax.axhline(near[1] / scale, color=INK, lw=1, label=f"{shorten(near[0], 30)} gives {format_bytes(near[1])}")
     moves = [i for i, (op, _) in enumerate(used.timeline, start=1) if op.name in KINDS]
     if 0 < len(moves) <= 60:
         ax.plot(moves, live[moves] / scale, "D", color=COMMUNICATION, ms=4, label="collective")

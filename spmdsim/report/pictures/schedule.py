@@ -31,7 +31,7 @@ def draw(ax: Axes, cost: Cost) -> Axes:
     spans: dict[str, list[_Span]] = {stream: [] for stream in schedule.busy}
     for event in schedule.events:
         starts = _starts(event, schedule) if repeats else [event.start]
-        spans[event.stream] += [(start, event.seconds) for start in starts]
+        spans[event.stream] += [(start, event.lasts) for start in starts]
     edges = [(0.0, 0.0), *sorted(spans["compute"]), (schedule.step_seconds, 0.0)]
     idle = [(sum(before), start - sum(before)) for before, (start, _) in pairwise(edges)]
     for row, stream in enumerate(streams):

@@ -113,7 +113,8 @@ def matmul(dots: Sequence[Op], body: Body) -> Matmul:
     product, (dtype, passes, is_exact) = product_of(dot), _arithmetic(dot, body.platform)
     if body.platform != "gpu":
         unread = sum(stored_bytes(v.type) * (1 - 1 / ragged_groups(v)) for v in dot.operands[:2])
-        traffic = Traffic(max(body.traffic.bytes - unread, stored_bytes(dot.result.type)))
+        size = max(body.traffic.bytes - unread, stored_bytes(dot.result.type))
+        traffic = Traffic(size, min(body.traffic.cold, size))
         return Matmul(dtype, traffic, passes * flops(dot), is_thin=True)
     if dot.name == "chlo.ragged_dot":
         groups = dot.operands[2].shape[-1]
