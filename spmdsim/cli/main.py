@@ -6,7 +6,9 @@ Each command is a module beside this one, with `add_arguments(parser)` and `run(
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -39,6 +41,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and sys.argv[1:2] != ["watch"]:
+        _spare_the_collector()
     argv = sys.argv[1:] if argv is None else list(argv)
     if not argv:
         _parser(None).print_help(sys.stderr)
@@ -68,6 +72,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 2
     return status
+
+
+def _spare_the_collector() -> None:
+    """Scanning jax's objects for cycles, as they are imported and again on exit, is a third of a short command."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
