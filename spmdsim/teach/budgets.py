@@ -18,11 +18,15 @@ SIZES: dict[str, Callable[[Cost], int]] = {
 
 
 class Budget(NamedTuple):
-    """`spend` says what an answer uses, and whether that is within what is `allowed`."""
+    """`spend` says what an answer uses, and whether that is within what is `allowed`.
+
+    `why` says where it went, if the list of what is sent does not.
+    """
 
     name: str
     allowed: str
     spend: Callable[[Cost], tuple[str, bool]]
+    why: Callable[[Cost], str] | None = None
 
 
 def of_bytes(name: str, given: int | str) -> Budget:
@@ -54,7 +58,15 @@ def of_time(most: float, plain: Callable[[], Cost]) -> Budget:
         share = cost.step_seconds / plain().step_seconds
         return f"{format_seconds(cost.step_seconds)}, {share:.0%}", share <= most
 
-    return Budget("time", f"{most:.0%} of the plain version's", spend)
+    def split(cost: Cost) -> str:
+        return (
+            f"computes for {format_seconds(cost.compute_seconds)} and waits for {format_seconds(cost.exposed_seconds)}"
+        )
+
+    def why(cost: Cost) -> str:
+        return f"A device {split(cost)}. In the plain version it {split(plain())}."
+
+    return Budget("time", f"{most:.0%} of the plain version's", spend, why)
 
 
 def of_kind(only: str) -> Budget:

@@ -23,6 +23,7 @@ from spmdsim.records.collective import Collectives
 from spmdsim.sharding.notation import format_axes
 from spmdsim.teach.feedback import Feedback, right, wrong
 from spmdsim.teach.guesses import check_collectives
+from spmdsim.teach.mistakes import axes_by_dimension, misfit
 
 _TRUTH_VALUES = {"true": True, "yes": True, "false": False, "no": False}
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
@@ -58,23 +59,15 @@ def _spec(answer: object) -> PartitionSpec:
 
 
 def _check_spec(answer: PartitionSpec, truth: PartitionSpec, mesh: dict[str, int]) -> Feedback:
-    def dims(spec: PartitionSpec) -> list[tuple[str, ...]]:
-        entries = [*spec.partitions, *[None] * (max(len(answer), len(truth)) - len(spec))]
-        return [() if e is None else tuple(map(str, e if isinstance(e, tuple) else [e])) for e in entries]
-
-    used = [axis for axes in dims(answer) for axis in axes]
-    for axis in used if dims(answer) != dims(truth) else ():
-        if mesh and axis not in mesh:
-            return wrong(f"{answer} names {axis}, but the mesh has only {', '.join(mesh)}.")
-        if used.count(axis) > 1:
-            return wrong(f"{answer} uses {axis} twice. An axis can split only one dimension of an array.")
-    for dim, (guessed, real) in enumerate(zip(dims(answer), dims(truth))):
+    answered, true = axes_by_dimension(answer, len(truth)), axes_by_dimension(truth, len(answer))
+    if answered != true and (why := misfit(answer, mesh)):
+        return wrong(why)
+    for dim, (guessed, real) in enumerate(zip(answered, true)):
         if guessed != real:
             pieces = f" into {math.prod(mesh[axis] for axis in guessed)} pieces" if mesh else ""
             does = f"split dimension {dim} over {format_axes(guessed)}{pieces}" if guessed else None
-            then = (
-                "The axes are right, but their order matters." if set(guessed) == set(real) else "Which axes reach it?"
-            )
+            is_reordered = set(guessed) == set(real)
+            then = "The axes are right, but their order matters." if is_reordered else "That is not what happens to it."
             return wrong(f"{answer} would {does or f'leave dimension {dim} whole on every device'}. {then}")
     if answer.unreduced != truth.unreduced:
         parts = f"partial sums along {format_axes(sorted(answer.unreduced))}" if answer.unreduced else "no partial sums"

@@ -154,15 +154,19 @@ def _would(guess: _Guess, statement: Statement | None) -> str:
 def _read(answer: object, mesh: Mapping[str, int]) -> list[_Guess]:
     if answer is None:
         return []
+    if isinstance(answer, list | tuple) and all(isinstance(part, str) for part in answer):
+        answer = ", ".join(answer)
     if not isinstance(answer, str) or len(answer) > 2000:
         raise InputError(f"Write the collectives as a short text, such as {_EXAMPLE}.")
-    text = " ".join(answer.split()).rstrip(".")
+    text = " ".join(re.sub("['\"]", "", answer).split()).rstrip(".")
     if text.lower() in _NOTHING:
         return []
     counted: list[tuple[_Guess, int]] = []
     for part in re.split(r"(?i)(?: ?(?:[,;+]|\band\b|\bthen\b) ?)+(?![^(){}]*[)}])", text):
         if counted and (before := counted[-1][0].axes) and (more := spelled_axes(part, mesh)):  # as in "over x, y"
             counted[-1] = counted[-1][0]._replace(axes=(*before, *more)), counted[-1][1]
+        elif part.lower().partition(" over ")[0] in _NOTHING and part:  # as in "none over x, all_gather over y"
+            continue
         elif found := _GUESS.fullmatch(part):
             words = re.findall(r"[\w.-]+", found["axes"] or "")
             axes = axes_of(words, mesh, "Your answer") if mesh else tuple(words)

@@ -30,12 +30,12 @@ from spmdsim.records.wording import action, format_runs
 from spmdsim.sharding.notation import format_type
 from spmdsim.teach import budgets
 from spmdsim.teach.feedback import Feedback
+from spmdsim.teach.mistakes import advice_on, axes_by_dimension, misfit
 from spmdsim.teach.notation import read_array, read_mesh
 from spmdsim.teach.notation.terms import DTYPES, Term
 
 _SECONDS_TO_RUN = 60.0
 _MOST_ROWS = 8
-_EXAMPLES_WITH_INDICES = 6  # One index may well be right by chance.
 
 
 class _Failed(Exception):
@@ -65,7 +65,7 @@ class Puzzle:
 
     The budgets are for one device of the `target`: `max_sent`, `max_stored` (the arguments) and `max_peak` in bytes,
     `max_collectives`, `max_time` as a share of the plain version's, and `only` one kind of collective. `shrink` maps
-    sizes to smaller ones, on which the numbers are checked.
+    sizes to smaller ones, on which the numbers are checked. `scale` is the standard deviation of those numbers.
     """
 
     def __init__(
@@ -83,11 +83,13 @@ class Puzzle:
         max_time: float | None = None,
         only: str | None = None,
         shrink: Mapping[int, int] | None = None,
+        scale: float = 0.5,
         target: str = "h100",
     ) -> None:
         if not isinstance(mesh, Mesh | AbstractMesh):
             raise InputError(f"A puzzle needs one of JAX's meshes, not {mesh!r}. Make one with jax.make_mesh.")
         self._plain, self._mesh, self._target, self._shrink = plain, mesh, target, dict(shrink or {})
+        self._scale = scale
         *self._takes, self._gives = (_typed(text, mesh) for text in (*takes, gives))
         self._names = list(inspect.signature(plain).parameters)[: len(takes)]
         self._choose = [choose] if isinstance(choose, str) else list(choose)
@@ -119,9 +121,9 @@ class Puzzle:
         try:
             if any(value is ... for value in (answer, *chosen.values())):
                 raise _Untried
-            attempt = self._as_written(answer) if answer else self._left_to_the_compiler(chosen)
+            attempt = self._left_to_the_compiler(chosen) if self._choose else self._as_written(answer)
             plan = self._predicted(attempt, {})
-            if answer:
+            if not self._choose:
                 self._check_sharding(plan)
             self._check_numbers(attempt, plan)
             if any(c.count is None for c in plan.collectives):
@@ -137,11 +139,12 @@ class Puzzle:
         lines = [
             f"Not yet. The numbers are right, but it breaks the budget for {over}." if over else "Solved.",
             *aligned([("on one device", "yours", "budget", ""), *rows], "<>>"),
+            *(budget.why(cost) for budget in self._budgets if budget.why),
             *_sent(cost.collectives),
         ]
         return Feedback(not over, "\n".join(lines), plan)
 
-    def _as_written(self, answer: Callable[..., Any]) -> _Attempt:
+    def _as_written(self, answer: object) -> _Attempt:
         """With Explicit axes, the function itself must produce the result's sharding."""
         if not callable(answer):
             raise InputError(f"The answer is a {type(answer).__name__}. Give the function itself, without calling it.")
@@ -158,9 +161,11 @@ class Puzzle:
                 )
         mesh = _auto_mesh(sizes)
         specs = [chosen.get(name, _spec(term)) for name, term in zip(self._names, self._takes)]
-        for name, spec in zip(self._names, specs):
+        for name, spec, term in zip(self._names, specs, self._takes):
             if not isinstance(spec, PartitionSpec):
                 raise InputError(f'Write the sharding of {name} as a spec, such as P("x", None), not as {spec!r}.')
+            if chosen and (why := misfit(spec, sizes, term.shape)):
+                raise _Failed(f"{name} is {format_type(term.dtype, term.shape)}. {why}")
         return _Attempt(self._plain, mesh, specs, None if self._choose and not self._gives.axes else _spec(self._gives))
 
     def _predicted(self, attempt: _Attempt, shrink: Mapping[int, int]) -> Plan:
@@ -199,25 +204,33 @@ class Puzzle:
 
     def _check_sharding(self, plan: Plan) -> None:
         spec, wanted = plan.out_shardings.spec, self._gives
-        entries = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions]
-        dims = tuple(replace(dim, axes=axes) for dim, axes in zip(wanted.dims, [*entries, *[()] * len(wanted.dims)]))
+        dims = tuple(replace(d, axes=axes) for d, axes in zip(wanted.dims, axes_by_dimension(spec, len(wanted.dims))))
         if (got := replace(wanted, dims=dims, unreduced=tuple(spec.unreduced))) != wanted:
             raise _Failed(f"The result is sharded as {got}, and must be {wanted}.")
 
     @cached_property
     def _examples(self) -> list[tuple[list[np.ndarray], np.ndarray]]:
-        """Seeded arguments, each with the plain function's result on one device. Integers can index any dimension."""
+        """Seeded arguments, each with the plain function's result on one device.
+
+        Integers can index any dimension. A lone one goes through the values at which an answer that is off by one goes
+        wrong: the first few, both sides of a border between shards, and the last.
+        """
         rng, terms = np.random.default_rng(0), [_resized(term, self._shrink) for term in self._takes]
         least = min((size for term in terms for size in term.shape if size > 1), default=2)
+        borders = {least // devices for devices in (*self._mesh.shape.values(), self._mesh.size)}
+        edges = sorted({index % least for index in (-1, 0, 1, 2, 3, *borders, *(border - 1 for border in borders))})
+        count = 1 if all("f" in term.dtype for term in terms) else len(edges)
 
         def drawn(term: Term) -> np.ndarray:
-            values = rng.normal(0, 0.5, term.shape) if "f" in term.dtype else rng.integers(0, least, term.shape)
-            return np.asarray(values).astype(DTYPES[term.dtype])
+            """The argument's value in each example."""
+            if "f" in term.dtype:
+                return rng.normal(0, self._scale, (count, *term.shape))
+            return rng.integers(0, least, (count, *term.shape)) if term.shape else rng.permutation(edges)
 
         alone = _auto_mesh(dict.fromkeys(self._mesh.shape, 1))
         whole = self._as_set(_Attempt(self._plain, alone, [PartitionSpec()] * len(terms), None), self._shrink)
-        count = 1 if all("f" in term.dtype for term in terms) else _EXAMPLES_WITH_INDICES
-        examples = ([drawn(term) for term in terms] for _ in range(count))
+        values = [drawn(term).astype(DTYPES[term.dtype]) for term in terms]
+        examples = ([np.asarray(value[i]) for value in values] for i in range(count))
         return [(args, np.asarray(whole.run(*args), np.float64)) for args in examples]
 
     def _check_numbers(self, attempt: _Attempt, plan: Plan) -> None:
@@ -225,7 +238,7 @@ class Puzzle:
         try:
             plan = self._predicted(attempt, self._shrink) if self._shrink else plan
             for args, expected in examples:
-                self._compare(np.asarray(plan.run(*args, timeout=_SECONDS_TO_RUN), np.float64), expected)
+                self._compare(np.asarray(plan.run(*args, timeout=_SECONDS_TO_RUN), np.float64), expected, args)
             if not (verdict := plan.verify(*examples[0][0], timeout=_SECONDS_TO_RUN)):
                 raise _Failed(f"It does not verify.\n{verdict}")
         except (_Failed, Error) as failure:
@@ -233,15 +246,21 @@ class Puzzle:
             small = f"\nThis is on smaller arrays, {shapes}, so read any sizes from .shape." if self._shrink else ""
             raise _Failed(f"{failure}{small}") from None
 
-    def _compare(self, got: np.ndarray, expected: np.ndarray) -> None:
+    def _compare(self, got: np.ndarray, expected: np.ndarray, args: Sequence[np.ndarray]) -> None:
         rounding = 0 if "f" not in self._gives.dtype else 0.04 if DTYPES[self._gives.dtype].itemsize < 4 else 1e-4
-        is_off = ~np.isclose(got, expected, rtol=0, atol=rounding * np.abs(expected).max(initial=0))
-        if is_off.any():
-            at = tuple(np.argwhere(is_off)[0].tolist())
-            raise _Failed(
-                f"The numbers are wrong: {is_off.sum():,} of {is_off.size:,}. The first is at {list(at)}, where yours "
-                f"is {got[at]:.4g} and the plain function's is {expected[at]:.4g}."
-            )
+        largest = np.abs(expected).max(initial=0)
+        is_off = ~np.isclose(got, expected, rtol=0, atol=rounding * largest)
+        if not is_off.any():
+            return
+        at = tuple(np.argwhere(is_off)[0].tolist())
+        scalars = ", ".join(f"{name} = {arg.item():g}" for name, arg in zip(self._names, args) if not arg.ndim)
+        told = (
+            f"The numbers are wrong{f' for {scalars}' if scalars else ''}: {is_off.sum():,} of {is_off.size:,}. The "
+            f"first is at {list(at)}, where yours is {got[at]:.6g} and the plain function's is {expected[at]:.6g}."
+        )
+        if np.allclose(np.sort(got, axis=None), np.sort(expected, axis=None), rtol=0, atol=1e-6 * largest):
+            told += "\nYou have all the right numbers, but in the wrong places."
+        raise _Failed(told)
 
     def __repr__(self) -> str:
         takes = (
@@ -293,7 +312,10 @@ def _explaining_errors(function: Callable[..., Any]) -> Iterator[None]:
         file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
         own = [frame.line for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         where = f" at `{own[-1]}`" if own and own[-1] else ""
-        raise _Failed(f"It stops with an error{where}.\n{type(error).__name__}: {str(error).strip()[:1000]}") from None
+        said = f"{type(error).__name__}: {str(error).strip()}"
+        if advice := advice_on(said):  # JAX's own advice, further down, would mislead: "pass check_vma=False".
+            said = f"{advice}\n{said.splitlines()[0]}"
+        raise _Failed(f"It stops with an error{where}.\n{said[:1000]}") from None
 
 
 def _sent(collectives: Collectives) -> Iterator[str]:

@@ -110,7 +110,7 @@ def report(cost: Cost, mesh: Mapping[str, int], textbook: Sequence[Step], xla: S
     yield "  The ideal has peak rates and full overlap. The estimate adds start-up times, takes the share of each"
     yield "  peak that is really reached, and lets nothing start before its operands are there."
     yield ""
-    yield "How the textbook's ideal is worked out. Each step takes the longer of its two times:"
+    yield "How the textbook's ideal is worked out. Each operation takes the longer of its two times:"
     yield from (f"  {row}" for row in aligned(list(_workings(textbook, placement)), gap=2))
 
 

@@ -26,6 +26,7 @@ def two_gathers():
         "Two all-gathers.",
         "AllGather_Y, then AllGather_{X}",
         "ALL_GATHER OVER X + an all_gather along y",
+        ["all_gather over x", "all_gather over 'y'"],
     ],
 )
 def test_right_collectives_in_any_spelling(two_gathers, answer):
@@ -48,6 +49,10 @@ def test_wrong_collectives_get_a_hint(two_gathers, answer, hint):
     feedback = check(answer, two_gathers)
     assert feedback.correct is False
     assert hint in str(feedback)
+
+
+def test_an_axis_may_be_said_to_need_nothing():
+    assert check("none over x, all_gather over y", explain("A[I@x,J@y] -> A[I@x,J]", "x=2,y=4"))
 
 
 def test_the_textbook_answer_is_told_apart():

@@ -1,7 +1,10 @@
 """Marking a learner's code. The course's own puzzles are tried in `test_course.py`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
@@ -59,13 +62,55 @@ def test_each_budget_holds_to_its_limit(budget, enough, too_little):
         (lambda a: [mean(a)], "returns a list"),
         (lambda a: None, "returns nothing"),
         (misspelled, "at `return a.maen(axis=0)`.\nAttributeError"),
-        (on_shards(mean), "out_specs"),
+        (lambda a: mean(a)[::-1], "right numbers, but in the wrong places"),
+        (on_shards(mean), "out_specs promises the same result"),
+        (lambda a: mean(a) if a.sum() > 0 else 0, "Use jnp.where"),
+        (lambda a: [mean(a)][a.sum().astype(int)], "cannot index a Python list"),
+        (lambda a: mean(a)[: a.sum().astype(int)], "dynamic_slice_in_dim"),
+        (lambda a: mean(np.asarray(a)), "Use jnp in place of np"),
+        (on_shards(lambda a: jax.lax.fori_loop(0, 2, lambda _, m: m + a[0], jnp.zeros(16))), "Do the first turn"),
     ],
 )
 def test_a_wrong_answer_is_told_what_it_did(answer, told):
     marked = puzzle().check(answer)
     assert marked.correct is False
     assert told in marked.message
+    assert "check_vma" not in marked.message
+    assert ("wrong places" in marked.message) == ("wrong places" in told)
+
+
+@pytest.mark.parametrize("missed", [0, 3, 15, 16, 63])
+def test_an_answer_that_is_wrong_for_one_index_at_an_edge_is_wrong(missed):
+    def mark(a, at):
+        return jnp.where(jnp.arange(64) == at, 0, a)
+
+    marking = Puzzle(mark, ["f32[64@x]", "i32[]"], "f32[64@x]", MESH)
+    assert f"wrong for at = {missed}:" in marking.check(lambda a, at: jnp.where(at == missed, a, mark(a, at))).message
+
+
+def test_large_numbers_catch_an_answer_that_overflows():
+    def overflowing(a):
+        return mean(jnp.log(jnp.exp(a)))
+
+    assert puzzle().check(overflowing)
+    assert not puzzle(scale=100).check(overflowing)
+
+
+def test_a_time_is_split_into_computing_and_waiting():
+    assert re.search(r"A device computes for .* and waits for .*plain", puzzle(max_time=0.1).check(mean).message)
+
+
+@pytest.mark.parametrize(
+    ("spec", "told"),
+    [
+        (P("x", "x"), "uses x twice"),
+        (P("xy"), "the mesh has only x"),
+        (P(None, None, "x"), "is for 3 dimensions, but the array has 2"),
+        (P(None, "x"), "6 does not divide by 4"),
+    ],
+)
+def test_a_spec_that_does_not_fit_is_told_why(spec, told):
+    assert told in Puzzle(mean, ["f32[64,6]"], "f32[6]", MESH, choose=["a"]).check(a=spec).message
 
 
 def test_a_result_that_is_right_on_only_some_devices_is_wrong():
@@ -96,7 +141,6 @@ def test_budgets_are_for_the_full_size_and_numbers_for_the_small_one():
 
 def test_specs_and_meshes_can_be_the_answer():
     assert puzzle(choose=["a"], max_sent=0, max_stored=1024).check(a=P(None, "x"))
-    assert "stops with an error" in puzzle(choose=["a"]).check(a=P("x", "x")).message
     assert "4 devices" in puzzle(choose=["mesh"]).check(mesh={"x": 2}).message
     assert "(a: f32[64,16]) -> f32[16]\n  bytes sent: 0 B" in repr(puzzle(choose=["a"], max_sent=0))
 
@@ -107,7 +151,7 @@ def test_specs_and_meshes_can_be_the_answer():
         (lambda: puzzle().check(a=P()), r"puzzle.check\(your_function\)"),
         (lambda: puzzle(choose=["a"]).check(mean), r"puzzle.check\(a=...\)"),
         (lambda: puzzle(choose=["a"]).check(a="x"), "as a spec"),
-        (lambda: puzzle().check(3), "Give the function itself"),
+        (lambda: puzzle().check(np.ones(16)), "Give the function itself"),
         (lambda: puzzle(choose=["b"]), "no argument b"),
         (lambda: puzzle(max_sent="lots"), "not a budget"),
         (lambda: Puzzle(mean, ["A[8@x]"], "f32[]", MESH), "no element type"),

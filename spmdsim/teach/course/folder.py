@@ -30,7 +30,7 @@ def write(course: Sequence[Lesson], folder: Path, forms: Sequence[ModuleType]) -
     missing = list(dict.fromkeys(lesson for (lesson, _), path in paths.items() if not os.path.lexists(path)))
     if not missing:
         return []
-    print(f"Running {counted(len(missing), 'lesson')}, so that each comes with its output.", flush=True)
+    print("Running the lessons, so that each comes with its output.", flush=True)
     failed = []
     # Other processes, because the lessons choose JAX's devices.
     with ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES), multiprocessing.get_context("spawn")) as pool:
