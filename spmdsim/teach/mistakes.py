@@ -30,6 +30,9 @@ _ADVICE = {
         "jax.lax.dynamic_slice_in_dim(array, start, length, axis) takes a fixed length from any start."
     ),
     "TracerArrayConversionError": f"The array {_NOT_KNOWN_YET}, so NumPy cannot work on it. Use jnp in place of np.",
+    "passed to reshard cannot contain": (
+        "jax.reshard is for Explicit axes. With Auto axes use a constraint, and inside a shard_map a collective."
+    ),
     r"carry.*to='varying'": (
         "The loop's state starts out the same on every device, and then differs, which changes its type. Do the first "
         "turn before the loop and start from its result, or use a Python loop."
@@ -58,10 +61,8 @@ def misfit(spec: PartitionSpec, mesh: Mapping[str, int], shape: Sequence[int] | 
         if used.count(axis) > 1:
             return f"{spec} uses {axis} twice. An axis can split only one dimension of an array."
     if shape is not None and len(dims) > len(shape):
-        return (
-            f"{spec} is for {counted(len(dims), 'dimension')}, but the array has {len(shape)}. "
-            "Axes that split the same dimension go in one tuple."
-        )
+        together = " Axes that split the same dimension go in one tuple." if len(used) > 1 else ""
+        return f"{spec} is for {counted(len(dims), 'dimension')}, but the array has {len(shape)}.{together}"
     for dim, (axes, size) in enumerate(zip(dims, shape or ())):
         if size % (pieces := math.prod(mesh[axis] for axis in axes)):
             return f"{spec} splits dimension {dim} over {format_axes(axes)}, but {size} does not divide by {pieces}."

@@ -147,7 +147,7 @@ class Puzzle:
     def _as_written(self, answer: object) -> _Attempt:
         """With Explicit axes, the function itself must produce the result's sharding."""
         if not callable(answer):
-            raise InputError(f"The answer is a {type(answer).__name__}. Give the function itself, without calling it.")
+            raise InputError("The answer is not a function. Give the function itself, without calling it.")
         result = None if AxisType.Explicit in self._mesh.axis_types else _spec(self._gives)
         return _Attempt(answer, self._mesh, [_spec(term) for term in self._takes], result)
 

@@ -67,6 +67,7 @@ def test_each_budget_holds_to_its_limit(budget, enough, too_little):
         (lambda a: mean(a) if a.sum() > 0 else 0, "Use jnp.where"),
         (lambda a: [mean(a)][a.sum().astype(int)], "cannot index a Python list"),
         (lambda a: mean(a)[: a.sum().astype(int)], "dynamic_slice_in_dim"),
+        (on_shards(lambda a: jax.reshard(a, P("x"))), "inside a shard_map a collective"),
         (lambda a: mean(np.asarray(a)), "Use jnp in place of np"),
         (on_shards(lambda a: jax.lax.fori_loop(0, 2, lambda _, m: m + a[0], jnp.zeros(16))), "Do the first turn"),
     ],
