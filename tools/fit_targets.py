@@ -8,7 +8,8 @@ Rows whose `use` is `fit` are fitted, and the error is given on the others. The 
 ops          single ops at random sizes, timed under jax 0.11.2 on an H100 SXM. Each line is JSON with the op's `name`,
              `module`, `chip` and `seconds`: its kernels' own time, or for loops, solvers and offloading the whole span
 profile      of a training step on that chip, which gives only the clock that it keeps under a long load
-collectives  `target, kind, group_size, bytes, microseconds, use`, from nccl-tests and XLA's table of collectives
+collectives  `source, target, kind, group_size, bytes, microseconds, use`, from nccl-tests and XLA's table. The
+             source `two-nodes` says that half of a group is on another node
 matmuls      `target, dtype, b, m, n, k, microseconds, use`, from XLA's table of matmuls
 
 Each target's `[sources]` names the repositories of the last two.
@@ -41,14 +42,17 @@ ELEMENTS = {"bf16": "bfloat16", "f8e4m3fn": "float8_e4m3fn"}
 
 
 def timings(rows: list[Row]) -> list[fit.Timing]:
-    sizes = [int(row["group_size"]) for row in rows]
-    return [fit.Timing(r["kind"], n, n, float(r["bytes"]), float(r["microseconds"]) / 1e6) for r, n in zip(rows, sizes)]
+    def timing(row: Row) -> fit.Timing:
+        size = int(row["group_size"])
+        per_node = size // 2 if row["source"] == "two-nodes" else size
+        return fit.Timing(row["kind"], size, per_node, float(row["bytes"]), float(row["microseconds"]) / 1e6)
+
+    return list(map(timing, rows))
 
 
 def fit_links(target: Target, fitted: list[Row], judged: list[Row]) -> str:
-    target = fit.fit(target, timings(fitted))
-    error = fit.median_error(target, timings(judged))
-    return printed(target, fit.link_tables(target, timings(fitted)), error)
+    changed = fit.fit(target, timings(fitted))
+    return printed(target, fit.link_tables(target, changed), np.median(fit.errors(changed, timings(judged))))
 
 
 def sample(plan: spmdsim.Plan, seconds: float) -> Sample:

@@ -12,6 +12,10 @@ Several axes work at once, so their bandwidths add. Groups whose members are `s`
 of a link. An all-reduce is a reduce-scatter and then an all-gather. Permutes, and groups that are not grids, are
 routed over the machine, and what shares a link waits its turn.
 
+Between nodes of GPUs, NCCL goes round rings of all the members, each ring leaving a node by another port. So a port
+carries (n - 1) / n of its share however few the nodes are, and a gather waits for n - 1 hops. A small all-reduce goes
+by a tree instead.
+
 Loads are linear in the array's size, so a `Pattern` is worked out once for one byte and then scaled. `Link.seconds`
 says how much of `w` is really reached.
 """
@@ -60,14 +64,30 @@ class Pattern:
     def hops(self) -> int:
         return sum(self.hops_along.values())
 
-    def seconds(self, size: float) -> float:
+    @property
+    def is_of_two_nodes(self) -> bool:
+        """Whether it is an all-reduce among several GPUs on each of two nodes."""
+        spans = self.spans or []
+        return self.kind == "all_reduce" and _is_one_ring(spans) and spans[0].members == 2
+
+    @property
+    def latency(self) -> float:
+        """The time for an empty array."""
+        startup = self.placement.target.startup + sum(axis.link.startup for axis in self.busiest)
+        return startup + sum(hops * axis.link.latency for axis, hops in self.hops_along.items())
+
+    def transfers(self, size: float) -> dict[PhysicalAxis, float]:
+        """How long the busiest link of each physical axis is in use."""
         members = {span.axis: span.members for span in self.spans or ()}
-        transfers = (
-            axis.link.seconds(size * load, self.kind, members.get(axis, len(self.groups[0])))
+        is_tree = self.is_of_two_nodes
+        size /= self.placement.axes[0].link.two_nodes if is_tree else 1
+        return {
+            axis: axis.link.seconds(size * load, self.kind, members.get(axis, len(self.groups[0])), is_tree)
             for axis, load in self.busiest.items()
-        )
-        latency = sum(hops * axis.link.latency for axis, hops in self.hops_along.items())
-        return self.placement.target.startup + latency + max(transfers, default=0.0)
+        }
+
+    def seconds(self, size: float) -> float:
+        return self.latency + max(self.transfers(size).values(), default=0.0)
 
     def traffic(self) -> Traffic:
         """The load on every link."""
@@ -94,8 +114,16 @@ def pattern(kind: str, groups: _Rows, placement: Placement) -> Pattern:
         along = dict(zip(placement.axes, (rounds * slowest).tolist(), strict=True))
         return Pattern(placement, kind, groups, None, along, traffic.busiest())
     along = {s.axis: rounds * (1 if kind in _EXCHANGES and s.axis.wiring == "switch" else s.hops) for s in spans}
+    if _is_one_ring(spans) and kind in ("all_gather", "reduce_scatter"):
+        nodes, node = spans
+        along = {nodes.axis: nodes.members - 1, node.axis: nodes.members * node.hops}
     loads = _exchange_loads(spans) if kind in _EXCHANGES else _gather_loads(spans)
     return Pattern(placement, kind, groups, spans, along, {axis: rounds * load for axis, load in loads.items()})
+
+
+def _is_one_ring(spans: list[Span]) -> bool:
+    """Whether a group has several GPUs on each of several nodes."""
+    return len(spans) == 2 and all(span.axis.wiring == "switch" for span in spans)
 
 
 def _grid(kind: str, groups: _Rows, placement: Placement) -> list[Span] | None:
@@ -130,7 +158,8 @@ def _gather_loads(spans: list[Span]) -> dict[PhysicalAxis, float]:
     for depth in range(3):
         if level := [span for span in spans if {CORE: 0, NETWORK: 2}.get(span.axis.name, 1) == depth]:
             members = math.prod(span.members for span in level)
-            arriving = 1.0 if any(span.closed for span in level) else 1 - 1 / members
+            own = (share if _is_one_ring(spans) else 1) / members
+            arriving = 1.0 if any(span.closed for span in level) else 1 - own
             ports = sum((1 + span.closed) / span.stride for span in level)
             loads |= {span.axis: share * arriving / ports for span in level}
             share /= members

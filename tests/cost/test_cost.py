@@ -107,7 +107,7 @@ def test_gpus_gather_within_a_node_and_across_nodes():
     size = 2 * 1024 * 16384
     inside, across = (gather(On(x=n), (1024, 16384), ["x"], []).cost(at_peak("h100")) for n in (8, 256))
     assert inside.communication_seconds == pytest.approx(size * 7 / 8 / 450e9)
-    assert across.communication_seconds == pytest.approx(size * 31 / 32 / 400e9)
+    assert across.communication_seconds == pytest.approx(size * 255 / 256 / 400e9)
 
 
 def test_interleaved_groups_share_their_links():

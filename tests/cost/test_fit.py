@@ -6,6 +6,9 @@ from analysis_kit import On
 
 import spmdsim
 from spmdsim.cli.main import main
+from spmdsim.cost import targets
+from spmdsim.cost.timing import pattern
+from spmdsim.cost.topology import place
 
 ROWS = {
     "new": "{size:12} {count:13}     float     sum      -1  {time:7.2f}  11.00  19.25      0  1.00  1.00  1.00  0",
@@ -52,3 +55,70 @@ def test_what_cannot_be_fitted_says_why(tmp_path, capsys, base, text, problem):
     (tmp_path / "run.txt").write_text(text)
     assert main(["fit-target", base, str(tmp_path / "run.txt")]) == 2
     assert problem in capsys.readouterr().err
+
+
+def sweep(hosts, per_host, bus_bandwidth, kind="all_reduce", group_of=lambda rank: 0):
+    """The usual one, from 8 B to 8 GiB, and its time for each size."""
+    ranks = range(hosts * per_host)
+    n = sum(group_of(rank) == 0 for rank in ranks)
+    times = {1 << p: 4e-5 + (1 << p) * (1 + (kind == "all_reduce")) * (1 - 1 / n) / bus_bandwidth for p in range(3, 34)}
+    lines = [
+        f"#  Rank {r} Group {group_of(r)} Pid 7 on n{r // per_host} device {r % per_host} [0x07] GPU" for r in ranks
+    ]
+    lines += [ROWS["new"].format(size=size, count=size // 4, time=1e6 * time) for size, time in times.items()]
+    return "\n".join([f"# Collective test starting: {kind}_perf", *lines]), times
+
+
+@pytest.fixture
+def fitted(tmp_path, capsys):
+    def fit(base, text):
+        (tmp_path / "run.txt").write_text(text)
+        assert main(["fit-target", base, str(tmp_path / "run.txt")]) == 0
+        said = capsys.readouterr()
+        assert "The worst is" in said.err
+        (tmp_path / "ours.toml").write_text(said.out)
+        return targets.load(tmp_path / "ours.toml")
+
+    return fit
+
+
+def priced(target, kind, devices, size, **machine):
+    return pattern(kind, [range(devices)], place([("a", devices)], target, **machine)).seconds(size)
+
+
+@pytest.mark.parametrize(
+    ("base", "hosts", "per_host", "bus_bandwidth", "kind", "switch"),
+    [
+        ("h100", 2, 8, 180e9, "all_reduce", 8),
+        ("h100", 2, 8, 480e9, "all_reduce", 8),  # More than a ring could carry.
+        ("h100", 4, 8, 520e9, "all_reduce", 8),  # More than the base's nodes could.
+        ("a100", 4, 8, 600e9, "all_gather", 8),
+        ("h100", 2, 4, 20e9, "all_reduce", 4),
+        ("h100", 1, 16, 200e9, "reduce_scatter", 16),
+        ("h100", 1, 4, 20e9, "all_reduce", 8),  # Some of a node.
+        ("gb200", 8, 4, 850e9, "all_reduce", 72),
+        ("gb200", 8, 4, 170e9, "all_reduce", 4),
+        ("gb200", 32, 4, 700e9, "all_reduce", 72),  # Two racks, of which it uses 64 GPUs each.
+    ],
+)
+def test_the_usual_sweep_is_fitted_at_its_large_end(fitted, base, hosts, per_host, bus_bandwidth, kind, switch):
+    text, times = sweep(hosts, per_host, bus_bandwidth, kind)
+    target = fitted(base, text)
+    assert target.largest_slice == (switch,)
+    for size, error in (1 << 28, 0.25), (1 << 33, 0.05):
+        assert priced(target, kind, hosts * per_host, size) == pytest.approx(times[size], rel=error)
+
+
+def test_a_slow_network_is_slow_for_other_kinds_and_more_nodes(fitted):
+    target = fitted("h100", sweep(2, 8, 90e9)[0])
+    assert priced(target, "all_gather", 128, 8e9) == pytest.approx(8e9 / 90e9, rel=0.06)
+    assert target.link == targets.load("h100").link
+
+
+def test_a_split_run_is_of_its_groups(fitted):
+    text, times = sweep(2, 8, 20e9, group_of=lambda rank: rank % 8)
+    target = fitted("h100", text)
+    assert target.largest_slice == (8,)
+    assert priced(target, "all_reduce", 2, 1 << 33, placement={"a": "network"}) == pytest.approx(
+        times[1 << 33], rel=0.05
+    )

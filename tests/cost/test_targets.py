@@ -85,6 +85,12 @@ def test_a_gpu_has_the_measured_kernels_unless_its_file_says_otherwise(tmp_path)
     assert mine.measured == ()
 
 
+def test_a_fit_of_format_1_that_beat_the_peak_still_opens(tmp_path):
+    old = 'base = "a100"\n[network.efficiency]\nall_reduce = 3.6\n[sources]\nnetwork = "Fitted to nccl-tests: a.txt"'
+    network = targets.load(write(tmp_path, old)).network
+    assert network.bandwidth * dict(network.efficiency)["all_reduce"] == pytest.approx(3.6 * 2.5e10)
+
+
 def test_the_corrections_of_format_1_are_taken_out(tmp_path):
     old = 'base = "h100"\n[compute]\nstartup = 6.3e-6\nfusion_efficiency = 0.74\nmemory_efficiency = 0.8'
     compute = targets.load(write(tmp_path, old)).compute
@@ -100,6 +106,9 @@ def test_the_corrections_of_format_1_are_taken_out(tmp_path):
         ("memory = 4e9", 'memory = "4 GB"', "Expected `float`.* at `..chip.memory`"),
         ("memory = 4e9", "memory = nan", "Expected `float`.* at `..chip.memory`"),
         ("memory = 4e9", "memory = 4 GB", "not valid TOML"),
+        ("memory = 4e9", "memory = 80", "in bytes, seconds"),
+        ("latency = 0", "latency = 5", "in bytes, seconds"),
+        ("latency = 0", "latency = 0\nefficiency = 80", "a share is as in"),
         ("latency = 0", "", "missing required field `latency`"),
         ("[8]", "[0]", "not the shape"),
         ("[8]", "[4]", "no network between slices"),

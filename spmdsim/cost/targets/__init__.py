@@ -143,7 +143,18 @@ def _migrated(table: dict[str, Any], where: str) -> dict[str, Any]:
     was_corrected = version == 1 and isinstance(compute, dict) and compute.pop("fusion_efficiency", None)
     if was_corrected and isinstance(table["compute"].get("startup"), float):
         table["compute"]["startup"] /= _LAUNCHES_IN_FORMAT_1
+    if version == 1 and table.get("base") in names() and "Fitted to nccl-tests" in str(table.get("sources")):
+        for name in ("links", "network"):
+            _raise_the_peak(table.get(name), _built_in_table(table["base"])[name]["bandwidth"])
     return table
+
+
+def _raise_the_peak(link: Any, bandwidth: float) -> None:
+    """The fit that wrote format 1 gave links that beat its base's peak any efficiency that it took."""
+    shares = link.get("efficiency") if isinstance(link, dict) and "bandwidth" not in link else None
+    if isinstance(shares, dict) and (most := max((s for s in shares.values() if type(s) is float), default=0)) > 2:
+        link["efficiency"] = {kind: share / most if type(share) is float else share for kind, share in shares.items()}
+        link["bandwidth"] = most * bandwidth
 
 
 def merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

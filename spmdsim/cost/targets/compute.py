@@ -13,6 +13,8 @@ import msgspec
 
 Figure = Annotated[float, msgspec.Meta(ge=1e-15, le=1e30)]  # Wide enough for any machine, and no product overflows.
 FigureOrZero = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Share = Annotated[float, msgspec.Meta(ge=1e-15, le=2)]  # A little over 1 can make up for a peak that is too low.
+Delay = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 Element = Literal["bf16", "f16", "f32", "f64", "f8", "f4", "i4", "i8", "i16", "i32", "i64", "c64", "c128"]
 ByElement = Figure | dict[Element, Figure]
 

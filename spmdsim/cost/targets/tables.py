@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -10,35 +11,37 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from spmdsim.cost.targets.compute import ByElement, Compute, Figure, FigureOrZero, Table
+from spmdsim.cost.targets.compute import Compute, Delay, Element, FigureOrZero, Share, Table
 from spmdsim.cost.targets.target import MEASURED_KINDS, Link, Price, Target, TargetError
 
 _MOST_CHIPS = 1 << 24
+_UNITS = "Figures are in bytes, seconds and operations a second, as in 80e9 or 5e-6, and a share is as in 0.8."
+_Amount = Annotated[float, msgspec.Meta(ge=1e4, le=1e30)]  # Less was meant as gigabytes or teraflops.
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 _Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
 
 
 class _Chip(Table, frozen=True):
-    memory: Figure
-    memory_bandwidth: Figure
-    flops: ByElement
-    vector_flops: Figure = math.inf
+    memory: _Amount
+    memory_bandwidth: _Amount
+    flops: _Amount | dict[Element, _Amount]
+    vector_flops: _Amount = math.inf
     cache: FigureOrZero = 0.0
     device_kind: str = ""
     memory_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
 
 
 class _Host(Table, frozen=True):
-    bandwidth: Figure
-    latency: FigureOrZero = 0.0
+    bandwidth: _Amount
+    latency: Delay = 0.0
 
 
 class _Link(Table, frozen=True):
-    bandwidth: Figure
-    latency: FigureOrZero
-    efficiency: Figure | dict[_Kind, Figure] = msgspec.field(default_factory=dict)
-    by_group_size: dict[_Count, Figure] = msgspec.field(default_factory=dict)
-    ramp: FigureOrZero = 0.0
+    bandwidth: _Amount
+    latency: Delay
+    efficiency: Share | dict[_Kind, Share] = msgspec.field(default_factory=dict)
+    by_group_size: dict[_Count, Share] = msgspec.field(default_factory=dict)
+    ramp: Delay = 0.0
 
     def link(self) -> Link:
         given, by_size = self.efficiency, tuple(sorted(self.by_group_size.items()))
@@ -46,11 +49,21 @@ class _Link(Table, frozen=True):
         return Link(self.bandwidth, self.latency, tuple(shares), by_size, self.ramp)
 
 
+class _Network(_Link, frozen=True):
+    startup: Delay = 0.0
+    two_nodes: Share = 1.0
+    two_nodes_ramp: Delay | None = None
+
+    def link(self) -> Link:
+        own = {name: getattr(self, name) for name in ("startup", "two_nodes", "two_nodes_ramp")}
+        return dataclasses.replace(_Link.link(self), **own)
+
+
 class _Links(_Link, kw_only=True, frozen=True):
     kind: Literal["torus", "switch"]
     shape: Any
     wraparound: Literal["never", "always", "full-axis", "cubes"] = "never"
-    startup: FigureOrZero = 0.0
+    startup: Delay = 0.0
 
 
 class _Overlap(Table, frozen=True):
@@ -69,7 +82,7 @@ class _File(Table, frozen=True):
     compute: Compute = msgspec.field(default_factory=Compute)
     overlap: _Overlap = msgspec.field(default_factory=_Overlap)
     cores: _Link | None = None
-    network: _Link | None = None
+    network: _Network | None = None
     host: _Host | None = None
     kernels: dict[str, Any] = msgspec.field(default_factory=dict)
     sources: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -146,4 +159,5 @@ def _checked(given: Any, kind: Any, advice: str) -> Any:
     try:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise TargetError(f"{error}. {advice}") from None
+        is_out_of_range = kind is _File and re.search("`float` [<>]", str(error))
+        raise TargetError(f"{error}. {_UNITS if is_out_of_range else advice}") from None

@@ -31,14 +31,18 @@ class Link:
     efficiency: Shares = ()  # For each kind of collective. Over 1 if the switch does the sums.
     by_group_size: tuple[tuple[int, float], ...] = ()  # A further share, since a small group cannot use every lane.
     ramp: float = 0.0
+    startup: float = 0.0  # What a launch pays on top of the target's own, if it uses this network.
+    two_nodes: float = 1.0  # How much quicker an all-reduce is between just two nodes, where NCCL uses a tree,
+    two_nodes_ramp: float | None = None  # and how slowly that tree fills.
 
-    def seconds(self, size: float, kind: str, members: int) -> float:
+    def seconds(self, size: float, kind: str, members: int, is_of_two_nodes: bool = False) -> float:
         """For `size` bytes to cross it in a collective of so many members. A permute goes as an all-to-all of two."""
         share = dict(self.efficiency).get(kind if kind in MEASURED_KINDS else "all_to_all", 1.0)
         if self.by_group_size:
             sizes, shares = zip(*self.by_group_size)
             share *= float(np.interp(members, sizes, shares))
-        return ramped(size / (self.bandwidth * share), self.ramp)
+        ramp = self.two_nodes_ramp if is_of_two_nodes and self.two_nodes_ramp is not None else self.ramp
+        return ramped(size / (self.bandwidth * share), ramp)
 
 
 def ramped(seconds: float, ramp: float) -> float:
