@@ -15,10 +15,13 @@ import contextlib
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from functools import cache, cached_property
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 from spmdsim._util.terminal import one_line, printable
@@ -30,6 +33,7 @@ from spmdsim.frontend import startup
 from spmdsim.frontend.as_main import Main
 from spmdsim.frontend.script import give_devices
 from spmdsim.records.failure import failure_of
+from spmdsim.records.source import Frame
 from spmdsim.watching.compiles import Call
 from spmdsim.watching.machine import checked_machine
 from spmdsim.watching.until import Until
@@ -203,7 +207,9 @@ class _Watch:
         if until.wanted is not None and not until.is_met:
             problems.append(until.never_met())
         if options.fail_on and (self._unpredicted or not self._has_predicted):
-            missed = ", ".join(each["name"] for each in self._unpredicted) or "any program"
+            missed = ", ".join(each["name"] for each in self._unpredicted) or (
+                "a step" if options.dry_run else "any program"
+            )
             problems.append(f"--fail-on could not check {missed}.")
         failed = [f"--fail-on met {', '.join(self._failed_checks)}."] if self._failed_checks else []
         for said in (*failed, *problems):
@@ -242,6 +248,8 @@ class _DryWatch(_Watch):
         from spmdsim.watching.dry_run.sandbox import Worker
 
         self._scribe = Worker()
+        if hasattr(signal, "SIGURG"):
+            signal.signal(signal.SIGURG, self._pause)
         os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # It cleans up after the loader's workers.
         self._overlay = self._patches.enter_context(guarding_files(for_good=True))
         status = main.run()
@@ -257,7 +265,17 @@ class _DryWatch(_Watch):
         self._dry_run = DryRun(self._simulated, self._options.devices, self._until)
         self._patches.enter_context(self._dry_run.running())
 
+    def _pause(self, _: int, frame: FrameType | None) -> None:
+        """Holds the main thread while another ends the run, unless it may have a lock that the answer needs."""
+        files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+        has_lock = Frame(files[0], 0).is_spmdsim or any("importlib" in file for file in files) or predicting._is_owned()  # type: ignore[attr-defined]
+        if self._until.ending and not has_lock:
+            threading.Event().wait()
+
     def _end(self, status: int) -> int:
+        if threading.current_thread() is not threading.main_thread() and hasattr(signal, "SIGURG"):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
         def end_and_clean() -> int:
             with self._overlay.lifted(), contextlib.ExitStack() as afterwards:
                 afterwards.callback(self._overlay.discard)
@@ -266,23 +284,23 @@ class _DryWatch(_Watch):
         return self._scribe.do(end_and_clean)
 
     def _close(self, status: int) -> dict[str, Any]:
-        from spmdsim.watching.dry_run.answer import Answer
+        from spmdsim.watching.dry_run.answer import Answer, Priced
 
         review_of = cache(lambda plan: review.Review(plan, self._options))
         answer = Answer(
             self._dry_run, self._overlay.held_back, lambda plan: cast("Cost", review_of(plan).cost), bool(status)
         )
-        self._transcript.paragraph(*answer.opening())
-        for each in answer.programs:
+
+        def show(each: Priced) -> None:
             is_step = each is answer.step
             self._on_plan(each.watched._replace(is_wanted=is_step), review_of(each.watched.plan), is_step)
-        if others := list(answer.others()):
-            self._transcript.paragraph(*others)
+
+        ending = self._until.ending or _ending(status, answer.advice)
+        answer.tell(self._transcript, show, ending)
         for failure in answer.failures:
             self._on_failure(*failure)
-        ending = self._until.ending or _ending(status)
-        self._transcript.close(*answer.closing(), ending)
-        return {"step": answer.step and answer.step.watched.call.name, "ending": ending, "held_back": answer.held_back}
+        self._has_predicted = answer.name is not None
+        return {"step": answer.name, "ending": ending, "held_back": answer.held_back}
 
 
 def _told(seen: review.Review, found: Findings, is_searched: bool) -> str:
@@ -291,16 +309,16 @@ def _told(seen: review.Review, found: Findings, is_searched: bool) -> str:
     return "\n\n".join([seen.summary(alone=False, with_findings=is_searched), *(f"! {finding}" for finding in found)])
 
 
-def _ending(status: int) -> str:
+def _ending(status: int, advice: Callable[[BaseException], str | None]) -> str:
     error = getattr(sys, "last_value", None)
     if not status:
         return "The script ran to its end."
     if error is None:
         return f"The script exited with status {status}."
-    is_refusal = "permission denied" in str(error).lower()
-    hint = " A dry run lets native code and other programs write no file." if is_refusal else ""
     said = one_line(failure_of(error)).rstrip(".")
-    return f"The script failed: {said}.{hint}" if isinstance(error, Error) else f"The script {said}.{hint}"
+    if isinstance(error, Error):
+        return f"The script failed: {said}."
+    return " ".join(filter(None, [f"The script {said}.", advice(error)]))
 
 
 def _named(call: Call) -> dict[str, Any]:

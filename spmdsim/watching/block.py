@@ -118,14 +118,9 @@ def _dry_run(
             with overlay.lifted():
                 answer = Answer(run, overlay.held_back, lambda plan: plan.cost(simulated.target), has_failed)
                 plans += [each.watched.plan for each in answer.programs]
-                transcript.paragraph(*answer.opening())
                 for failure in answer.failures if failures is not transcript else ():
                     failures.failure(*failure)
-                if answer.step:
-                    show(answer.step.watched)
-                if others := list(answer.others()):
-                    transcript.paragraph(*others)
-                transcript.close(*answer.closing(), until.ending)
+                answer.tell(transcript, lambda each: show(each.watched) if each is answer.step else None, until.ending)
 
 
 @contextlib.contextmanager

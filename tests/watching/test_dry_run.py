@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import pickle
 import queue
 import threading
@@ -199,6 +200,27 @@ def test_checks_on_placeholders_let_the_script_go_on():
         assert np.isfinite(float(1 / x[0, :4].std()))
 
 
+def test_a_flag_of_finiteness_holds_through_stacks_loops_and_branches():
+    @jax.jit
+    def checks(x):
+        stacked = jnp.stack([jnp.isfinite(x).all(), jnp.isfinite(x @ x).all()]).all()
+        carried = lax.fori_loop(0, 4, lambda i, ok: ok & jnp.isfinite(x * i).all(), True)
+        return stacked, carried, lax.cond(stacked, lambda: 0, lambda: 1), lax.switch(stacked + 1, [lambda: 7] * 3)
+
+    with dry():
+        assert [each.item() for each in checks(huge("a"))] == [True, True, 0, 7]
+
+
+def test_a_compiled_program_can_be_exported_printed_and_serialized():
+    from jax.experimental.serialize_executable import serialize
+
+    with dry():
+        step, x = jax.jit(lambda x: x.sum(0)), huge("a")
+        compiled = step.lower(x).compile()
+        assert "all_reduce" in compiled.runtime_executable().hlo_modules()[0].to_string()
+        assert serialize(compiled)[1] == compiled.in_tree and jax.export.export(step)(x).platforms == ("cuda",)
+
+
 def test_a_callback_is_not_asked_for_large_shards():
     asked = []
 
@@ -290,7 +312,57 @@ def test_it_ends_in_the_last_loop_and_not_in_those_before(capsys):
                 total = accumulate(total, w)
             w = update(w, total)
     assert [plan.name for plan in plans] == ["accumulate", "update", "evaluate"]
-    assert "settled into a loop" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "settled into a loop" in said and "updates no state" not in said
+
+
+def test_an_evaluation_is_not_the_step_however_long_it_takes(monkeypatch, capsys):
+    from spmdsim.watching.dry_run import settling
+
+    monkeypatch.setattr(settling, "_PATIENCE", [settling.Patience(0, 20, 20, 60)])
+    evaluate, train = jax.jit(lambda w: w.sum()), jax.jit(lambda w, momentum: (w - momentum, momentum + w))
+    with dry(quiet=False) as plans:
+        w, moments = huge("a"), [huge("a") for _ in range(2)]
+        for _ in range(3):
+            for _ in range(25):  # The moments say that training is to come.
+                evaluate(w)
+            w, moments[0] = train(w, moments[0])
+    assert [len(plan.collectives) for plan in plans] == [0, 1] and ", 25 times a step: " in capsys.readouterr().out
+    with dry(quiet=False):
+        w = huge("a")
+        while True:
+            evaluate(w)
+    assert capsys.readouterr().out.count("That loop updates no state") == 1
+
+
+def test_what_is_no_step_does_not_pass_for_one(capsys):
+    def opening(body):
+        with contextlib.suppress(ZeroDivisionError), dry(quiet=False):
+            body(jax.jit(lambda key: jax.random.normal(key, (HUGE, 4096)), out_shardings=on("a"))(jax.random.key(0)))
+        return " ".join(capsys.readouterr().out.strip().splitlines()[1:3])
+
+    assert opening(lambda w: None).startswith("The script reached no step.")
+    assert opening(lambda w: w.T @ w).startswith("No step is under jax.jit")
+    assert opening(lambda w: (jax.jit(lambda w: w.T @ w)(w), 1 / 0)).startswith("The script failed, perhaps before")
+    assert "only 1 of the devices" in opening(lambda w: jax.jit(lambda x: x @ x)(jnp.ones((1 << 15, 1 << 15))))
+
+
+def test_a_script_that_waits_or_spells_out_placeholders_is_stopped(monkeypatch, capsys):
+    from spmdsim.watching.dry_run import stalls
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stalls, "_SECONDS", 0.5)
+        patch.setattr(stalls, "_BUSY", 0.3)
+        patch.setattr(stalls.Stalls, "_has_help", lambda self: False)  # Other tests may have left a process.
+        with dry(quiet=False):
+            threading.Event().wait(30)
+    assert "which had done nothing but wait" in capsys.readouterr().out
+    assert stalls._filled() > 1 << 20
+    monkeypatch.setattr(stalls, "_filled", partial(next, itertools.count(step=GIB)))
+    with dry(quiet=False):
+        np.asarray(huge("a"))
+        threading.Event().wait(30)
+    assert "which was copying 256 GiB of placeholders" in capsys.readouterr().out
 
 
 def test_a_loop_that_fills_the_memory_or_leaves_it_alone_is_waited_for(monkeypatch):

@@ -56,6 +56,26 @@ def test_a_dry_run_guards_threads_exit_handlers_and_native_code_and_reports_a_fa
     assert (tmp_path / "kept").read_text() == "trained"
 
 
+def test_a_check_on_made_up_numbers_is_explained_and_no_step_is_no_pass(tmp_path):
+    done = watch(tmp_path, "assert jnp.ones((1 << 16, 1 << 16)).std() < 0.5", "--dry-run", "--fail-on", "any")
+    assert "It had read placeholders" in done.stdout and "--fail-on could not check a step" in done.stderr
+
+
+def test_the_main_thread_goes_no_further_once_another_has_ended_the_run(tmp_path):
+    body = """
+    import os, threading, time
+    threading.Thread(target=jit(jnp.sum), args=(x,)).start()
+    out = os.dup(1)
+    while not os.path.samestat(os.fstat(1), os.stat(os.devnull)):
+        time.sleep(0.001)
+    for _ in range(20):
+        time.sleep(0.001)
+    os.write(out, b"went on")
+    """
+    done = watch(tmp_path, body, "--dry-run", "--until", "<lambda>")
+    assert "The step is <lambda>" in done.stdout and "went on" not in done.stdout
+
+
 def test_a_line_tells_two_programs_of_one_name_apart_and_nothing_runs_afterwards(tmp_path):
     body = """
     import atexit, threading

@@ -66,6 +66,9 @@ def busy_with_files():
     os.symlink("new", "run/newest")
     Path("run/newest/note").write_text("through a link")
     os.chmod("log.txt", 0o600)
+    with open("run/older/weights") as moved, contextlib.chdir("run/new/deep"):
+        assert os.getcwd().endswith(("real/run/new/deep", "other/run/new/deep")) and moved.read()
+        assert "shortcut" in [entry.name for entry in os.scandir("../../..")] and os.path.islink("../../../shortcut")
     with gzip.open("run/new/packed.gz", "wt") as packed, tarfile.open("run/all.tar", "w") as archive:
         packed.write("packed")
         archive.add("log.txt")
@@ -105,6 +108,13 @@ def test_placeholders_are_saved_in_no_room(folder):
         jnp.save("run/one.npy", x)
         assert max(path.stat().st_size for path in Path("run").iterdir()) < 10_000
         assert [each.shape for each in pickle.loads(Path("run/latest.pkl").read_bytes())] == [x.shape] * 3
+        with np.load("run/all.npz") as saved:
+            assert {saved["x"].shape, jnp.load("run/one.npy").shape, np.load("run/one.npy", "r").shape} == {x.shape}
+
+
+def test_an_open_file_keeps_its_mode(folder):
+    with dry(quiet=True), open("log.txt") as file:
+        os.fchmod(file.fileno(), 0o600)
 
 
 def test_flax_and_orbax_neither_save_nor_remove(tmp_path, capsys):
@@ -119,8 +129,26 @@ def test_flax_and_orbax_neither_save_nor_remove(tmp_path, capsys):
         assert int(restored["step"]) == 7 and restored["w"].shape == (512, 512)
         assert manager.save(8, args=ocp.args.StandardSave({"w": large()}))
         ocp.StandardCheckpointer().save(tmp_path / "7", {"w": large()}, force=True)
-        assert len(flax.to_bytes({"w": large()})) < 100_000
+        packed = flax.to_bytes({"w": large()})
+        assert len(packed) < 1000 and flax.from_bytes({"w": None}, packed)["w"].shape == large().shape
     assert contents(tmp_path) == before and f"{tmp_path / '8'}" in capsys.readouterr().out
+
+
+def test_orbax_restores_what_the_script_has_saved(folder):
+    ocp = pytest.importorskip("orbax.checkpoint", exc_type=ImportError)
+    with dry(quiet=True), ocp.CheckpointManager(folder / "new") as manager:
+        state, device = {"step": jnp.array(7), "key": jax.random.key(0), "w": large()}, jax.devices()[0]
+        used = device.memory_stats()["bytes_in_use"]
+        manager.save(7, args=ocp.args.Composite(state=ocp.args.StandardSave(state), data=ocp.args.JsonSave({"at": 5})))
+        ocp.StandardCheckpointer().save(folder / "best", state)
+        (folder / "best/config.json").write_text("{}")
+        assert device.memory_stats()["bytes_in_use"] == used
+        columns = state["w"].sharding.update(spec=jax.P(None, "a"))
+        shapes = state | {"step": jnp.array(0), "w": jax.ShapeDtypeStruct(state["w"].shape, "f", sharding=columns)}
+        state["w"].delete()
+        best, last = ocp.StandardCheckpointer().restore(folder / "best", shapes), manager.restore(7)
+        assert (int(best["step"]), best["w"].sharding, last.data) == (7, columns, {"at": 5})
+        assert last.state["w"].sharding.spec == jax.P("a") and last.state["key"].dtype == state["key"].dtype
 
 
 def test_what_passes_by_the_overlay_is_refused(folder):

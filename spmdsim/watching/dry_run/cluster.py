@@ -101,7 +101,7 @@ class Device:
 
 
 class Client:
-    runtime_type, is_c_api = "pjrt_ifrt", False
+    runtime_type, is_c_api, serialize_with_sdy = "pjrt_ifrt", False, True
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self.cluster, self._raw_platform = cluster, name

@@ -46,7 +46,11 @@ class Executable:
 
     def __init__(self, compile: Compile, number: int, simulated: Simulated, cluster: Cluster) -> None:
         self.call, self.is_eager, self.bit = compile.call, compile.is_eager, 1 << number
-        self.calls = self.kept_alive = 0
+        self.calls: list[int] = []
+        """The place of each among the calls of all programs."""
+        self.kept_alive = 0
+        self.is_fed_back = False
+        """Whether it has been given state that came from its own results."""
         self.failure: str | None = None
         self._computation, self._simulated, self._cluster = compile.computation, simulated, cluster
         self._facts = compile.computation.compile_args
@@ -159,6 +163,9 @@ class Executable:
             raise NotImplementedError(self.failure)
         return self._plan.optimized().partitioned
 
+    def hlo_modules(self) -> list[Any]:
+        return [SimpleNamespace(name=self.call.name, to_string=self.get_hlo_text)]
+
     @functools.cached_property
     def donated(self) -> list[int]:
         """The places of the arguments that a call deletes. JAX keeps those that no result can take."""
@@ -233,6 +240,10 @@ def take_over(patches: Patches, simulated: Simulated, launcher_of: Callable[[Any
         return computation
 
     patches.callback(_lowering_again.clear)
+
+    @patches.of_module("jax.experimental.serialize_executable")
+    def with_nothing_compiled(module: Any) -> None:
+        patches.silence(module._JaxPjrtPickler, "dump")
 
     @patches.around(jax.stages.Lowered, "cost_analysis")
     def before_partitioning(_: Any, lowered: Any) -> dict[str, float] | None:

@@ -34,6 +34,10 @@ def cover(patches: Patches, overlay: Overlay) -> None:
     patches.replace(tempfile, "tempdir", temporary)
     patches.add(os.environ, "TMPDIR", temporary)
 
+    real_folder, start = os.getcwd, os.getcwd()
+    patches.callback(lambda: os.chdir(start) if real_folder().startswith(overlay.scratch) else None)
+    patches.around(os, "getcwd")(lambda original: overlay.as_named(original()))  # The script may enter a new folder.
+
     def on_path(*names: str, follow: bool = True) -> Callable[[Any], None]:
         """For a function that takes the absolute path, in place of those of `os` whose first argument is a path."""
 
@@ -74,6 +78,12 @@ def cover(patches: Patches, overlay: Overlay) -> None:
     @on_path("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
     def change(original: Any, full: str, *args: Any, **options: Any) -> None:
         original(overlay.prepared(full, keep=True), *args, **options)
+
+    @patches.around(os, *filter(vars(os).get, ("chmod", "fchmod", "chown", "fchown", "utime")))
+    def change_by_name_only(original: Any, path: Any, *args: Any, **options: Any) -> None:
+        """The kernel would allow these on a real file that is open for reading."""
+        if not isinstance(path, int) and options.get("dir_fd") is None:
+            original(path, *args, **options)
 
     @on_path("mkdir", "mkfifo", follow=False)
     def make(original: Any, full: str, *args: Any, **options: Any) -> None:
@@ -124,7 +134,9 @@ def cover(patches: Patches, overlay: Overlay) -> None:
     def scan_folder(original: Any, path: Any = ".") -> Any:
         full = overlay.covered(path)
         names = overlay.names(full) if full else None
-        return original(path) if names is None else _Entries(_Entry(os.path.join(path, name)) for name in names)
+        if names is None:
+            return original(full if full and real_folder().startswith(overlay.scratch) else path)
+        return _Entries(_Entry(os.path.join(path, name)) for name in names)
 
 
 def _refuse_if(is_wrong: bool, code: int, path: str) -> None:

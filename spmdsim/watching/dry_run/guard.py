@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from spmdsim.watching.dry_run import files, sandbox, savers
+from spmdsim.watching.dry_run import checkpoints, files, sandbox, savers
 from spmdsim.watching.dry_run.overlay import Overlay
 from spmdsim.watching.patches import Patches
 
@@ -20,4 +20,5 @@ def guarding_files(for_good: bool = False) -> Iterator[Overlay]:
             sandbox.refuse_what_can_be_seen(patches, overlay)
         files.cover(patches, overlay)
         savers.hold_back(patches, overlay)
+        checkpoints.hold_back(patches, overlay)
         yield overlay

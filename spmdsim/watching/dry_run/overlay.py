@@ -70,6 +70,14 @@ class Overlay:
             is_special = os.path.exists(full) and not (os.path.isfile(full) or os.path.isdir(full))  # such as a pipe
         return None if (is_special and follow) or _is_within(full, self.scratch) else full
 
+    def note(self, path: Any, action: str = "writing") -> None:
+        """For what is held back in some other way."""
+        self.held_back[full_name(path)] = action
+
+    def as_named(self, place: str) -> str:
+        """The script's name for a place that may be in the scratch folder."""
+        return place.removeprefix(self._root)
+
     def _copy_of(self, full: str) -> str:
         return os.path.join(self._root, full.replace(":", "").lstrip(os.sep))
 
@@ -154,6 +162,14 @@ class Overlay:
     @_on_real_files
     def discard(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def is_remote(path: Any) -> bool:
+    return "://" in os.fspath(path)
+
+
+def full_name(path: Any) -> str:
+    return os.fspath(path) if is_remote(path) else os.path.abspath(path)
 
 
 def _is_within(path: str, folder: str) -> bool:

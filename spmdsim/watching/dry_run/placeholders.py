@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from spmdsim.ir import Module, Value
+from spmdsim.ir import Block, Module, Op, Value
 from spmdsim.ir.ops import callee, splat_of
 from spmdsim.runtime.elements import kind
 
@@ -23,7 +23,7 @@ _LARGE = 1 << 18  # bytes
 _FILLS = {"b": False, "i": 3, "u": 3}
 _AS_THEIR_OPERAND = frozenset(
     {"reduce", "all_reduce", "all_gather", "broadcast_in_dim", "reshape", "transpose", "slice", "dynamic_slice"}
-    | {"convert", "abs", "sdy.sharding_constraint", "sdy.reshard"}
+    | {"concatenate", "convert", "abs", "sdy.sharding_constraint", "sdy.reshard"}
 )
 _COMPARISONS = {name.upper(): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _LOGIC: dict[str, Callable[..., Any]] = {
@@ -59,20 +59,33 @@ def fill_of(result: Value, module: Module, of_argument: Callable[[Value], Any]) 
             known[value, id(given)] = _usual(value.type.numpy) if found is None else found
         return known[value, id(given)]
 
+    def through(body: Block, op: Op, place: int, given: Callable[[Value], Any], depth: int) -> Any:
+        passed = dict(zip(body.args, op.operands))
+        scopes.append(lambda arg: fill(passed[arg], given, depth) if arg in passed else given(arg))
+        return fill(body.returns[place], scopes[-1], depth)
+
     def work_out(value: Value, given: Callable[[Value], Any], depth: int) -> Any:
         if (op := value.op) is None:
             return given(value)
-        if (name := callee(op)) or op.name == "sdy.manual_computation":
-            body = module.functions[name].body if name else op.regions[0]
-            passed = dict(zip(body.args, op.operands))
-            scopes.append(lambda arg: fill(passed[arg], given, depth))
-            return fill(body.returns[op.results.index(value)], scopes[-1], depth)
+        if body := body_of(op, value, given, depth):
+            return through(body, op, op.results.index(value), given, depth)
         if op.name in _AS_THEIR_OPERAND and len(op.results) == 1:
             return fill(op.operands[0], given, depth)
         if op.name == "compare":
             return _COMPARISONS[op.attrs.comparison_direction](*(fill(x, given, depth) for x in op.operands))
+        if op.name == "clamp":
+            return sorted(fill(x, given, depth) for x in op.operands)[1]
         if op.name in _LOGIC and (value.type.dtype == "i1" or op.name == "select"):
             return _LOGIC[op.name](*(fill(x, given, depth) for x in op.operands))
         return splat_of(value)
+
+    def body_of(op: Op, value: Value, given: Callable[[Value], Any], depth: int) -> Block | None:
+        """The block that gives the value. One turn of a loop settles a flag, but not a count."""
+        if name := callee(op):
+            return module.functions[name].body
+        if op.name == "case":
+            return op.regions[min(int(fill(op.operands[0], given, depth)), len(op.regions) - 1)]
+        is_flag_of_a_loop = op.name == "while" and value.type.dtype == "i1"
+        return op.regions[-1] if is_flag_of_a_loop or op.name == "sdy.manual_computation" else None
 
     return fill(result, of_argument, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,8 +28,9 @@ with relying_on_jax():
     from spmdsim.watching.dry_run.ledger import Ledger
     from spmdsim.watching.dry_run.leniency import Leniency
     from spmdsim.watching.dry_run.placeholders import is_large_placeholder
-    from spmdsim.watching.dry_run.settling import Settling
+    from spmdsim.watching.dry_run.settling import LEAST_STATE, Settling
     from spmdsim.watching.dry_run.small import Allowance
+    from spmdsim.watching.dry_run.stalls import Stalls
 
 _WHEN_ASKED_TO_GO_ON = 20  # With `until`, a loop gets so many times longer to reach it.
 
@@ -47,7 +49,10 @@ class DryRun:
         """The most that moving arrays has put on one device, and where."""
         self.leniency = Leniency()
         self._allowance, self.is_running = Allowance(), False
-        self._settling = Settling(1 if until.wanted is None else _WHEN_ASKED_TO_GO_ON)
+        self.has_made_up_numbers = False
+        """Whether the script has read a placeholder."""
+        patience = 1 if until.wanted is None else _WHEN_ASKED_TO_GO_ON
+        self._settling, self.stalls, self._calls = Settling(patience), Stalls(until, patience), itertools.count()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -66,6 +71,8 @@ class DryRun:
             jax.clear_caches()
             VirtualArray.owner, self.is_running = self, True
             patches.callback(setattr, self, "is_running", False)
+            self.stalls.start()
+            patches.callback(self.stalls.close)
             yield
 
     def affords(self, shape: Sequence[int]) -> bool:
@@ -73,6 +80,7 @@ class DryRun:
 
     def _on_compile(self, compile: Compile) -> None:
         self.until.stay_stopped()
+        self.stalls.on_program(compile.is_eager)
         with predicting:
             key = compile.identity, compile.computation._device_list
             if key not in self.programs:
@@ -87,10 +95,14 @@ class DryRun:
 
     def _on_call(self, executable: Executable, device: Any, resident: Sequence[VirtualArray]) -> None:
         """`resident` are the arguments that lie where the program needs them, of which `device` has its share."""
+        self.until.stay_stopped()
+        self.stalls.on_program(executable.is_eager)
         buffers = {x.buffers for x in resident}
         arguments, alive = sum(each.room.bytes for each in buffers), self.ledger.on(device)
         fed_back = sum(each.room.bytes for each in buffers if each.lineage & executable.bit)
-        executable.calls += 1
+        fed_back = fed_back if fed_back >= LEAST_STATE else 0
+        executable.calls.append(next(self._calls))
+        executable.is_fed_back |= bool(fed_back)
         if alive - arguments > executable.kept_alive:
             executable.kept_alive = alive - arguments
             if executable.is_eager:
@@ -108,6 +120,9 @@ class DryRun:
             self.fullest = alive, source_of()
 
     def on_read(self, x: VirtualArray) -> None:
-        if not self.is_running and is_large_placeholder(x.contents.array):
-            raise UnsupportedError("This array is a placeholder from a dry run, and has no contents to read or save.")
+        if is_large_placeholder(x.contents.array):
+            if not self.is_running:
+                raise UnsupportedError("This array is a placeholder from a dry run, with no contents to read or save.")
+            self.stalls.on_placeholder(x.contents.array.nbytes)
+        self.has_made_up_numbers |= not x.contents.is_known
         self.leniency.on_read(x)

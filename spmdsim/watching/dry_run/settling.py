@@ -9,7 +9,8 @@ earlier turns:
     evaluating   next to nothing     it may well come before the real work
 
 A loop that fills the memory is still building something, and is waited for. So is one that leaves nearly all of the
-script's arrays alone, such as a timer's while the data loader starts.
+script's arrays alone, such as a timer's while the data loader starts, and an evaluation that leaves most of them alone:
+those are an optimiser's, and training is still to come.
 """
 
 from __future__ import annotations
@@ -34,8 +35,10 @@ _PATIENCE = (Patience(0.9, 200, 3, 3), Patience(0.01, 1000, 10, 5), Patience(0, 
 _ASIDE = Patience(0, math.inf, 100, 60)
 MINOR = 0.01
 """A program that touches less than this share of the script's arrays is not its work."""
-_LEAST_STATE = 1 << 20  # Fewer bytes are a counter or a key.
+LEAST_STATE = 1 << 20
+"""Fewer bytes are a counter or a key."""
 _GROWTH = 1.25
+_MOST = 0.5
 
 
 class Settling:
@@ -59,8 +62,11 @@ class Settling:
         self._since = time.monotonic()
 
     def is_settled_after(self, program: Hashable, is_eager: bool, arguments: int, fed_back: int, alive: int) -> bool:
-        """The sizes are in bytes. The loop is judged by its program with the largest arguments."""
-        if alive > _GROWTH * self._most_alive + _LEAST_STATE:
+        """The sizes are in bytes, and `fed_back` is 0 for less than `LEAST_STATE`.
+
+        The loop is judged by its program with the largest arguments.
+        """
+        if alive > _GROWTH * self._most_alive + LEAST_STATE:
             self._most_alive = alive
             self.start_again()
         calls = self.eager if is_eager else self.loop
@@ -71,10 +77,10 @@ class Settling:
             return False
         if is_eager:  # One turn of a loop may call an op thousands of times, so only the clock counts.
             patience = _PATIENCE[-1]._replace(most=math.inf) if arguments >= MINOR * alive else _ASIDE
-        elif arguments < MINOR * alive:
+        elif arguments < (MINOR if fed_back else _MOST) * alive:
             patience = _ASIDE
         else:
-            share = fed_back / max(arguments, alive) if fed_back >= _LEAST_STATE else 0
+            share = fed_back / max(arguments, alive) if fed_back else 0
             patience = next(each for each in _PATIENCE if share >= each.share)
         made, waited = calls[program] / self._factor, (time.monotonic() - self._since) / self._factor
         return made >= patience.most or (made >= patience.least and waited > patience.seconds)
