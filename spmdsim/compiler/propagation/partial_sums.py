@@ -12,12 +12,13 @@ XLA: `export_manual_reduction_collectives.cc`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from spmdsim.compiler.propagation.reshards import replicated
 from spmdsim.compiler.propagation.unreduced import MASK, PAD, REDUCE
 from spmdsim.errors import UnsupportedError
-from spmdsim.ir import NO_ATTRS, Attrs, Block, Channel, Literal, Op, Type, Value, tensor
+from spmdsim.ir import Attrs, Block, Channel, Op, Type, Value, tensor
+from spmdsim.ir.builder import Builder, Draft, combiner
 from spmdsim.ir.ops import has_plain_regions, unused_channel_id
 from spmdsim.records.reason import Reason
 from spmdsim.records.sharded_type import ShardedType
@@ -50,75 +51,57 @@ def _as_manual(op: Op, outer: tuple[str, ...], channels: Iterator[int]) -> None:
             f"XLA cannot reduce {operand!r} at {op.loc.source}, because its shards are uneven. Pad it to divide evenly."
         )
     body = _Body(op, operand.type.with_shape(source.shard_shape(operand.shape)), source, target)
-    body.block.returns = [
-        body.reduce(next(channels)) if op.name == REDUCE else body.mask() if op.name == MASK else body.pad()
-    ]
+    result = body.summed(next(channels)) if op.name == REDUCE else body.masked() if op.name == MASK else body.padded()
+    for made in body.draft.ops:
+        made.origin = op.origin
     names = tuple(name for name in target.mesh.shape if name not in outer)
-    op.name, op.regions = "sdy.manual_computation", [body.block]
+    op.name, op.regions = "sdy.manual_computation", [Block((body.shard,), body.draft.ops, (result,))]
     op.attrs = Attrs(in_shardings=(source,), manual_axes=names)
 
 
-class _Body:
+class _Body(Builder):
     """What each device does to its own shard to get from `source` to `target`."""
 
     def __init__(self, op: Op, local: Type, source: Sharding, target: Sharding) -> None:
-        self.op, self.source, self.target = op, source, target
-        self.shard = Value(local)
-        self.block = Block((self.shard,))
-
-    def add(self, name: str, operands: Sequence[Value], type: Type, attrs: Attrs = NO_ATTRS) -> Value:
-        self.block.ops.append(Op(name, operands, (type,), attrs, (), self.op.loc, self.op.origin))
-        return self.block.ops[-1].result
-
-    def filled(self, type: Type, element: int) -> Value:
-        scalar = self.add("constant", (), type.with_shape(()), Attrs(value=Literal.full(type.with_shape(()), element)))
-        return self.add("broadcast_in_dim", (scalar,), type, Attrs(broadcast_dimensions=())) if type.rank else scalar
+        super().__init__(Draft(op))
+        self.op, self.shard, self.source, self.target = op, Value(local), source, target
 
     def position(self, axes: Axes) -> Value:
         """This device's place along `axes`, taken together."""
-        mesh, index = self.target.mesh, tensor((), "ui32")
+        mesh = self.target.mesh
         if mesh.device_ids:
             raise UnsupportedError(
                 f"The value at {self.op.loc.source} cannot be made unreduced on reordered devices. "
                 "Give the mesh its devices in their usual order."
             )
-        device, place = self.add("partition_id", (), index), self.filled(index, 0)
+        device, place = self.emit("partition_id", (), tensor((), "ui32")), self.scalar(0, "ui32")
         for axis in axes:
-            size = self.filled(index, axis.size)
-            steps = self.add("divide", (device, self.filled(index, mesh.stride(axis))), index)
-            own = self.add("remainder", (steps, size), index)
-            place = self.add("add", (self.add("multiply", (place, size), index), own), index)
+            own = self.binary("remainder", self.div(device, mesh.stride(axis)), axis.size)
+            place = self.add(self.mul(place, axis.size), own)
         return place
 
-    def reduce(self, channel: int) -> Value:
-        axes, scalar = without(self.source.unreduced, self.target.unreduced), self.shard.type.with_shape(())
-        combine = {"sum": "add", "max": "maximum", "min": "minimum"}[self.source.reduction]
-        reducer = Op(combine, (Value(scalar), Value(scalar)), (scalar,))
+    def summed(self, channel: int) -> Value:
+        axes, type = without(self.source.unreduced, self.target.unreduced), self.shard.type
+        reducer = combiner({"sum": "add", "max": "maximum", "min": "minimum"}[self.source.reduction], type.dtype)
         groups = Groups.along(self.source.mesh, axes)
         attrs = Attrs(replica_groups=groups, channel_handle=Channel(channel, 1), use_global_device_ids=True)
-        result = self.add("all_reduce", (self.shard,), self.shard.type, attrs)
-        made, whole = self.block.ops[-1], self.op.result.type
-        made.regions = [Block(reducer.operands, [reducer], reducer.results)]
+        made, whole = self.emit_op("all_reduce", (self.shard,), (type,), attrs, (reducer,)), self.op.result.type
         before, after = (ShardedType(whole.dtype, whole.shape, s) for s in (self.source, self.target))
         why = Reason("unreduced axes dropped", self.op.origin.name if self.op.origin else "")
         made.why = why.resharding(before, after)
-        return result
+        return made.result
 
-    def mask(self) -> Value:
+    def masked(self) -> Value:
         """For a sum, only the first device along the new axes keeps the value."""
         if self.target.reduction != "sum":
             return self.shard
-        place, type = self.position(without(self.target.unreduced, self.source.unreduced)), self.shard.type
-        first = self.add(
-            "compare", (place, self.filled(place.type, 0)), tensor((), "i1"), Attrs(comparison_direction="EQ")
-        )
-        first = self.add("broadcast_in_dim", (first,), type.with_dtype("i1"), Attrs(broadcast_dimensions=()))
-        return self.add("select", (first, self.shard, self.filled(type, 0)), type)
+        place = self.position(without(self.target.unreduced, self.source.unreduced))
+        return self.select(self.compare(place, "EQ", 0), self.shard, 0)
 
-    def pad(self) -> Value:
+    def padded(self) -> Value:
         """Each device puts its shard in its place among zeros."""
-        type, starts = self.shard.type.with_shape(self.target.shard_shape(self.op.result.shape)), []
-        for size, has, keeps in zip(self.shard.shape, self.source.dims, self.target.dims):
-            place = self.position(without(has.axes, keeps.axes))
-            starts.append(self.add("multiply", (place, self.filled(place.type, size)), place.type))
-        return self.add("dynamic_update_slice", (self.filled(type, 0), self.shard, *starts), type)
+        zeros = self.full(self.shard.type.with_shape(self.target.shard_shape(self.op.result.shape)), 0)
+        places = (
+            self.position(without(has.axes, keeps.axes)) for has, keeps in zip(self.source.dims, self.target.dims)
+        )
+        return self.dynamic_update_slice(zeros, self.shard, list(map(self.mul, places, self.shard.shape)))

@@ -12,6 +12,8 @@ from __future__ import annotations
 from spmdsim.cost.kernels.fusion import is_relabelling
 from spmdsim.cost.kernels.opaque import PLACEMENT, target_of
 from spmdsim.ir import NO_ATTRS, Block, Module, Op, Value
+from spmdsim.ir.dataflow import edges
+from spmdsim.ir.ops import CONTROL_FLOW
 
 _HOST = ("pinned_host", "unpinned_host")
 _PASSING = frozenset({"slice", "dynamic_slice", "dynamic_update_slice", "concatenate"})
@@ -33,20 +35,16 @@ def _follow(block: Block, away: set[Value]) -> None:
         if op.name == "custom_call" and target_of(op) == PLACEMENT:
             if op.attrs.get("mhlo.frontend_attributes", NO_ATTRS).get("_xla_buffer_placement") in _HOST:
                 away.add(op.result)
-        elif op.name in ("while", "case", "if"):
-            _follow_regions(op, away)
+        elif op.name in CONTROL_FLOW or op.name == "optimization_barrier":
+            _hand_on(op, away)
+            for region in op.regions:
+                _follow(region, away)
+                _hand_on(op, away)
         elif not away:
             continue
-        elif op.name == "optimization_barrier":
-            away.update(result for operand, result in zip(op.operands, op.results) if operand in away)
         elif (op.name in _PASSING or is_relabelling(op)) and not away.isdisjoint(op.operands[:2]):
             away.add(op.result)
 
 
-def _follow_regions(op: Op, away: set[Value]) -> None:
-    for region in op.regions:
-        away.update(given for operand, given in zip(op.operands, region.args) if operand in away)
-        _follow(region, away)
-    for region in op.regions[op.name == "while" :]:
-        away.update(result for result, returned in zip(op.results, region.returns) if returned in away)
-        away.update(given for given, returned in zip(region.args, region.returns) if returned in away)
+def _hand_on(op: Op, away: set[Value]) -> None:
+    away.update(target for sources, targets in edges(op) if not away.isdisjoint(sources) for target in targets)
