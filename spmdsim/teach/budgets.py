@@ -18,15 +18,12 @@ SIZES: dict[str, Callable[[Cost], int]] = {
 
 
 class Budget(NamedTuple):
-    """`spend` says what an answer uses, and whether that is within what is `allowed`.
-
-    `why` says where it went, if the list of what is sent does not.
-    """
+    """`spend` says what an answer uses, and whether that is within what is `allowed`."""
 
     name: str
     allowed: str
     spend: Callable[[Cost], tuple[str, bool]]
-    why: Callable[[Cost], str] | None = None
+    is_of_time: bool = False
 
 
 def of_bytes(name: str, given: int | str) -> Budget:
@@ -51,22 +48,29 @@ def of_collectives(most: int) -> Budget:
 
 def of_time(most: float, plain: Callable[[], Cost]) -> Budget:
     """A share of the plain version's time, so that it does not rest on any one figure of the machine."""
-    if not isinstance(most, int | float) or most <= 0:
-        raise InputError(f"{most!r} is not a budget for time. Give a share of the plain version's, such as 0.8.")
+    _require_share(most, "time", "the plain version's")
 
     def spend(cost: Cost) -> tuple[str, bool]:
         share = cost.step_seconds / plain().step_seconds
         return f"{format_seconds(cost.step_seconds)}, {share:.0%}", share <= most
 
-    def split(cost: Cost) -> str:
-        return (
-            f"computes for {format_seconds(cost.compute_seconds)} and waits for {format_seconds(cost.exposed_seconds)}"
-        )
+    return Budget("time", f"{most:.0%} of the plain version's", spend, is_of_time=True)
 
-    def why(cost: Cost) -> str:
-        return f"A device {split(cost)}. In the plain version it {split(plain())}."
 
-    return Budget("time", f"{most:.0%} of the plain version's", spend, why)
+def of_exposure(most: float) -> Budget:
+    """A share of the answer's own communication. It asks for overlap, however much a machine gains by that."""
+    _require_share(most, "exposed communication", "all communication")
+
+    def spend(cost: Cost) -> tuple[str, bool]:
+        share = cost.exposed_seconds / cost.communication_seconds if cost.communication_seconds else 0
+        return f"{share:.0%}", share <= most
+
+    return Budget("exposed communication", f"{most:.0%}", spend, is_of_time=True)
+
+
+def _require_share(most: float, name: str, whole: str) -> None:
+    if not isinstance(most, int | float) or most <= 0:
+        raise InputError(f"{most!r} is not a budget for {name}. Give a share of {whole}, such as 0.8.")
 
 
 def of_kind(only: str) -> Budget:

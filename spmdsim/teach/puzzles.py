@@ -25,7 +25,7 @@ from spmdsim.errors import Error, InputError
 from spmdsim.plan import Plan, predict
 from spmdsim.records.collective import Collectives
 from spmdsim.records.columns import aligned
-from spmdsim.records.units import format_bytes
+from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.records.wording import action, format_runs
 from spmdsim.sharding.notation import format_type
 from spmdsim.teach import budgets
@@ -64,8 +64,9 @@ class Puzzle:
     result that is given without axes may be sharded in any way.
 
     The budgets are for one device of the `target`: `max_sent`, `max_stored` (the arguments) and `max_peak` in bytes,
-    `max_collectives`, `max_time` as a share of the plain version's, and `only` one kind of collective. `shrink` maps
-    sizes to smaller ones, on which the numbers are checked. `scale` is the standard deviation of those numbers.
+    `max_collectives`, `max_time` as a share of the plain version's, `max_exposed` as a share of the communication, and
+    `only` one kind of collective. `shrink` maps sizes to smaller ones, on which the numbers are checked. `scale` is the
+    standard deviation of those numbers.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Puzzle:
         max_peak: int | str | None = None,
         max_collectives: int | None = None,
         max_time: float | None = None,
+        max_exposed: float | None = None,
         only: str | None = None,
         shrink: Mapping[int, int] | None = None,
         scale: float = 0.5,
@@ -101,6 +103,8 @@ class Puzzle:
             self._budgets.append(budgets.of_collectives(max_collectives))
         if max_time is not None:
             self._budgets.append(budgets.of_time(max_time, lambda: self._plain_cost))
+        if max_exposed is not None:
+            self._budgets.append(budgets.of_exposure(max_exposed))
         if only is not None:
             self._budgets.append(budgets.of_kind(only))
 
@@ -139,10 +143,15 @@ class Puzzle:
         lines = [
             f"Not yet. The numbers are right, but it breaks the budget for {over}." if over else "Solved.",
             *aligned([("on one device", "yours", "budget", ""), *rows], "<>>"),
-            *(budget.why(cost) for budget in self._budgets if budget.why),
+            *(self._times(cost) if any(budget.is_of_time for budget in self._budgets) else ()),
             *_sent(cost.collectives),
         ]
         return Feedback(not over, "\n".join(lines), plan)
+
+    def _times(self, cost: Cost) -> Iterator[str]:
+        for whose, each in (("Yours", cost), ("The plain version", self._plain_cost)):
+            step, waiting = format_seconds(each.step_seconds), format_seconds(each.exposed_seconds)
+            yield f"{whose} takes {step}, of which a device waits for {waiting}."
 
     def _as_written(self, answer: object) -> _Attempt:
         """With Explicit axes, the function itself must produce the result's sharding."""

@@ -40,6 +40,7 @@ def misspelled(a):
         ("max_peak", "1 MiB", 1023),
         ("max_collectives", 1, 0),
         ("max_time", 3.0, 0.1),
+        ("max_exposed", 1.1, 0.5),
         ("only", "all_reduce", "all_gather"),
     ],
 )
@@ -97,8 +98,8 @@ def test_large_numbers_catch_an_answer_that_overflows():
     assert not puzzle(scale=100).check(overflowing)
 
 
-def test_a_time_is_split_into_computing_and_waiting():
-    assert re.search(r"A device computes for .* and waits for .*plain", puzzle(max_time=0.1).check(mean).message)
+def test_a_slow_answer_is_told_how_long_it_waits():
+    assert re.search(r"Yours takes .* waits for .*\nThe plain version takes", puzzle(max_time=0.1).check(mean).message)
 
 
 @pytest.mark.parametrize(
