@@ -328,11 +328,18 @@ def _wanted_by_dot(dot: Op) -> _Wishes:
     if product.batch == 1 or product.is_reduction:
         return (), ()
     operands = [_as_matrix(dot.operands[i].type, product.sides[i], i) for i in (0, 1)]
+    if all(_is_canonical(side) for side in product.sides[:2]):
+        operands = [row_major(value.type) for value in dot.operands]
     if len(result.uses) == 1 and result.uses[0].name == "transpose":
         turned = ordered(result.type, result.uses[0].attrs.permutation)
         if is_matrix(result.type, turned, product.sides[2]):
             return operands, (turned,)
     return operands, (row_major(result.type),)
+
+
+def _is_canonical(side: Side) -> bool:
+    """Whether it is already a batch of matrices, which XLA then leaves as they are."""
+    return side.batch == tuple(range(len(side.batch))) and len(side.outer) <= 1 and len(side.inner) == 1
 
 
 def _for_cudnn(convolution: Op) -> Iterator[Sequence[int]]:
