@@ -32,6 +32,9 @@ NAMES = (
     "gathered-vmap",
     "indexed-write",
     "callback",
+    "f32-matmul",
+    "misaligned-matmul",
+    "copied-cache",
 )
 
 

@@ -85,6 +85,11 @@ def accesses(roots: Iterable[Op], is_inside: Callable[[Value], bool]) -> Accesse
     return Accesses(reads, shuffled, instructions, list(ops))
 
 
+def update_of(op: Op) -> Value:
+    """What one of the `UPDATES` writes."""
+    return op.operands[1 if op.name == "dynamic_update_slice" else -1]
+
+
 def scanned_length(op: Op) -> int:
     """Of the rows of a cumulative sum, which JAX may write as a window that is as long as they are. Otherwise zero."""
     if op.name == "chlo.scan":
@@ -108,7 +113,7 @@ def _asked_of_operands(op: Op, asked: float) -> tuple[float, list[float]]:
     name, sizes = op.name, [float(value.type.size) for value in op.operands]
     size = op.results[0].type.size if op.results else 1
     if name in UPDATES and asked < 0:  # It is done in place.
-        return sizes[1 if name == "dynamic_update_slice" else -1], [*[0.0] * len(op.results), *sizes[len(op.results) :]]
+        return update_of(op).type.size, [*[0.0] * len(op.results), *sizes[len(op.results) :]]
     asked = size if asked < 0 else asked
     share = asked / (size or 1)
     if name in ("slice", "dynamic_slice", "gather"):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.remembered import remembered
 from spmdsim.cost.kernels import opaque
-from spmdsim.cost.kernels.accesses import UPDATES, Accesses, accesses, scanned_length, stored_bytes
+from spmdsim.cost.kernels.accesses import UPDATES, Accesses, accesses, scanned_length, stored_bytes, update_of
 from spmdsim.cost.kernels.fusion import FUSING, MOST_OPERANDS, Fusion, carried, is_relabelling, is_uniform
 from spmdsim.cost.kernels.in_place import with_copies
 from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS, Kernel
@@ -67,14 +67,16 @@ class Kernels:
         if block not in self.graphs:
             self.graphs[block] = _Builder(self, block).graph(owned)
 
-    def works(self, block: Block | None = None, runs: int = 1) -> Iterator[tuple[Work, int]]:
-        """What each kernel does, and how often in a step. A loop of unknown length and every branch count once."""
+    def launched(self, block: Block | None = None, runs: int = 1) -> Iterator[tuple[Kernel, int]]:
+        """Each kernel, and how often it runs in a step. A loop of unknown length and every branch count once."""
         for kernel in self.graphs[block or self.module.main.body].kernels:
-            if kernel.work:
-                yield kernel.work, runs
+            yield kernel, runs
             trips = trip_count(kernel.op) if kernel.op.name == "while" else None
             for body in kernel.bodies[-1:] if trips is not None else kernel.bodies:
-                yield from self.works(body, runs * (1 if trips is None else trips))
+                yield from self.launched(body, runs * (1 if trips is None else trips))
+
+    def works(self) -> Iterator[tuple[Work, int]]:
+        return ((kernel.work, runs) for kernel, runs in self.launched() if kernel.work)
 
     def counterpart(self, value: Value) -> Value:
         """What stands here for a value of the per-device module."""
@@ -226,7 +228,7 @@ class _Builder:
         for result, operand in zip(op.results, op.operands):
             kernel.may_overwrite[result] = [whole := self._buffer_of(operand)]
             kernel.reads.setdefault(whole, 0)
-        kernel.written = stored_bytes(op.operands[1 if op.name == "dynamic_update_slice" else -1].type)
+        kernel.written = stored_bytes(update_of(op).type)
 
     def _add_matmul(self, op: Op) -> None:
         kernel, _ = self._computing(op)

@@ -24,14 +24,14 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.remembered import remembered
 from spmdsim.cost import targets
 from spmdsim.cost.estimate import Cost, mesh_axes
-from spmdsim.cost.targets import TargetLike
+from spmdsim.cost.targets import Target, TargetLike
 from spmdsim.cost.topology import Placement, place
 from spmdsim.errors import InputError
 from spmdsim.records.collective import Collective, Collectives
 from spmdsim.records.finding import Finding, Findings, check_patterns
 from spmdsim.records.source import Source
-from spmdsim.records.units import format_bytes, format_flops
-from spmdsim.search.findings import constraints, idioms, layout, loops, movement, results
+from spmdsim.records.units import format_bytes, format_flops, format_seconds
+from spmdsim.search.findings import constraints, idioms, kernels, layout, loops, movement, results
 from spmdsim.search.findings.context import CheckContext, Occurrence
 from spmdsim.search.findings.trials import Outcome, Trials
 
@@ -59,6 +59,7 @@ _FOR_ANY_REASON: tuple[Check, ...] = (
     layout.replicated_values,
     layout.padding,
 )
+_OF_ONE_DEVICE_TOO: tuple[Check, ...] = (kernels.wide_matmuls, kernels.misaligned_matmuls, kernels.copied_caches)
 _ALLOWED = re.compile(r"#\s*spmdsim:\s*allow\s+([\w\-, ]+)")
 
 
@@ -107,8 +108,6 @@ def machine(prediction: Prediction, target: TargetLike | Cost | None = None) -> 
 
 @remembered
 def _found(prediction: Prediction, skip: frozenset[str], platform: str, placement: Placement) -> Findings:
-    if prediction.annotated.module.partitions == 1:
-        return Findings()
     with gc_paused():
         judged = on_platform(prediction, platform)
         found = [v for v in verdicts(judged, skip, placement) if not all(map(_allowed_in_code, v.suspect.group))]
@@ -119,9 +118,10 @@ def _found(prediction: Prediction, skip: frozenset[str], platform: str, placemen
 def verdicts(prediction: Prediction, skip: frozenset[str], placement: Placement) -> list[Verdict]:
     """The suspects that have a fix worth making, worst first."""
     trials = Trials(prediction, placement)
-    stakes = [(suspect, trials.stake(suspect.group)) for suspect in _suspects(CheckContext(prediction, skip))]
+    suspects = _suspects(CheckContext(prediction, skip, placement.target))
+    stakes = [(suspect, trials.stake(suspect.group)) for suspect in suspects]
     large = [(suspect, trials.worth(stake)) for suspect, stake in stakes if trials.matters(stake)]
-    cures, upheld = _Cures(skip), list[Verdict]()
+    cures, upheld = _Cures(skip, placement.target), list[Verdict]()
     for suspect, _ in sorted(large, key=lambda pair: -round(pair[1], 6)):
         if not any(cures.by(verdict, suspect) for verdict in upheld) and (outcome := trials.best(suspect.group)):
             upheld.append(Verdict(suspect, outcome))
@@ -134,7 +134,8 @@ def verdicts(prediction: Prediction, skip: frozenset[str], placement: Placement)
 
 def _suspects(ctx: CheckContext) -> list[Suspect]:
     alike: dict[object, Suspect] = {}
-    for check in (*_FOR_ONE_REASON, *_FOR_ANY_REASON):
+    of_shardings = (*_FOR_ONE_REASON, *_FOR_ANY_REASON) if ctx.prediction.annotated.module.partitions > 1 else ()
+    for check in (*of_shardings, *_OF_ONE_DEVICE_TOO):
         for found in check(ctx):
             if check in _FOR_ONE_REASON:
                 ctx.claimed.update(c._op for c in found.collectives)
@@ -147,8 +148,8 @@ def _suspects(ctx: CheckContext) -> list[Suspect]:
 class _Cures:
     """Asks a suspect's check again, of the program with another suspect's fix."""
 
-    def __init__(self, skip: frozenset[str]) -> None:
-        self._skip = skip
+    def __init__(self, skip: frozenset[str], chip: Target) -> None:
+        self._skip, self._chip = skip, chip
         self._contexts: dict[Prediction, CheckContext] = {}
         self._left: dict[tuple[Prediction, Check], set[object]] = {}
 
@@ -157,7 +158,7 @@ class _Cures:
         if after is None:
             return _moved(suspect) > set() and _moved(suspect) <= _moved(verdict.suspect)
         if after not in self._contexts:
-            self._contexts[after] = CheckContext(after, self._skip)
+            self._contexts[after] = CheckContext(after, self._skip, self._chip)
         if (after, suspect.check) not in self._left:
             self._left[after, suspect.check] = set(map(self._key, suspect.check(self._contexts[after])))
         return self._left[after, suspect.check].isdisjoint(map(self._key, suspect.group))
@@ -218,6 +219,8 @@ def _finding(verdict: Verdict, skip: frozenset[str], planned: Mapping[object, Co
 
 def _cost(group: Sequence[Occurrence], moved: Collectives) -> str:
     held, flops = sum(found.held for found in group), sum(found.flops for found in group)
+    if seconds := sum(found.seconds for found in group):
+        return f"{format_seconds(seconds)} on each device"
     if flops:
         return f"{format_flops(flops)} on each device that could be shared out"
     if held:

@@ -14,9 +14,13 @@ from spmdsim.analysis.explain.reshards import Reshard
 from spmdsim.analysis.names import argument_names, at_line, axes_of, constraints
 from spmdsim.analysis.op_names import CALLBACK, called
 from spmdsim.analysis.wrappers import is_constraint
+from spmdsim.compiler.driver import optimized
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.cost.kernels.graph import Kernels, kernels_of
+from spmdsim.cost.kernels.kernel import Kernel
+from spmdsim.cost.targets import Target
 from spmdsim.ir import Block, Op, Type, Value
-from spmdsim.ir.dataflow import Users, users
+from spmdsim.ir.dataflow import Users, handed_over, users
 from spmdsim.ir.evaluate import Scalars
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import WITH_BODY
@@ -46,7 +50,8 @@ class Occurrence(NamedTuple):
     """One place that may be wasteful. In `message`, `<subject>` stands for `subject`, which may differ by layer.
 
     The waste is at most the `needless` share of its `collectives`, and the bytes `held`, the `flops` and the bytes
-    `written` to memory by one device. A fix that cannot be tried would take `price` more bytes of memory.
+    `written` to memory by one device, or the `seconds` of its kernels. A fix that cannot be tried would take `price`
+    more bytes of memory.
     `fixes` gives the likeliest first, and is called only if the waste is large enough to matter.
     Occurrences that name the same `cause`, such as a setting, are one finding wherever they are.
     """
@@ -63,6 +68,7 @@ class Occurrence(NamedTuple):
     needless: float = 1
     price: int = 0
     cause: str = ""
+    seconds: float = 0
 
 
 def only(fix: Fix) -> Callable[[], Iterable[Fix]]:
@@ -72,8 +78,8 @@ def only(fix: Fix) -> Callable[[], Iterable[Fix]]:
 class CheckContext:
     """A prediction, with the indexes that several checks need."""
 
-    def __init__(self, prediction: Prediction, skip: frozenset[str]) -> None:
-        self.prediction, self.skip = prediction, skip
+    def __init__(self, prediction: Prediction, skip: frozenset[str], chip: Target) -> None:
+        self.prediction, self.skip, self.chip = prediction, skip, chip
         self.module = prediction.partitioned.module
         self.mesh = prediction.mesh or Mesh({})
         self.collectives = collectives(self.module)
@@ -136,6 +142,21 @@ class CheckContext:
     def times(self) -> dict[Op, int]:
         """How often each per-device op runs."""
         return dict(_automatic(self.module.main.body, 1))
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        """Those of the finished program."""
+        return kernels_of(optimized(self.prediction))
+
+    @cached_property
+    def launched(self) -> list[tuple[Kernel, int]]:
+        """A GPU's kernels, and how often each runs. Too little is known of other chips' to blame any."""
+        return list(self.kernels.launched()) if self.prediction.options.platform == "gpu" else []
+
+    @cached_property
+    def handed_over(self) -> dict[Value, Sequence[Value]]:
+        """Among the values of the `kernels`."""
+        return handed_over(self.kernels.module.walk())
 
     @cached_property
     def stacks(self) -> set[Type]:

@@ -89,6 +89,7 @@ class Trials:
         busy = sum(self._seconds(c, found) * found.needless for found in group for c in found.collectives)
         busy += sum(found.flops for found in group) / chip.matmul_rate("bf16")
         busy += sum(found.written for found in group) / chip.memory_bandwidth
+        busy += sum(found.seconds for found in group)
         memory = sum(found.held - found.price for found in group)
         return Saving(min(busy, self.cost.step_seconds), busy, memory and min(memory, self.cost.peak_memory))
 

@@ -6,6 +6,7 @@ multiple of that, as with a vocabulary of 50,257, a far slower kernel is used.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Sequence
@@ -55,6 +56,9 @@ class Matmul(Work):
         rate = chip.matmul_rate(self.dtype) * chip.matmul_efficiency(self.dtype)
         rate *= chip.compute.converting_efficiency if self.is_converting else 1
         return min(rate, chip.matmul_rate("bf16") * chip.compute.misaligned_efficiency) if self.misaligned else rate
+
+    def aligned(self) -> Matmul:
+        return dataclasses.replace(self, misaligned=0, slow_bytes=0)
 
     def is_measured(self, chip: Target) -> bool:
         return self.family in chip.measured and chip.has_rate(self.dtype)
