@@ -1,13 +1,14 @@
 """Fits the built-in GPU targets to tables of timings, and prints the figures for their files.
 
-    python tools/fit_targets.py --ops h100-ops.jsonl.xz --matmuls matmuls.csv --profile lm.xplane.pb
+    python tools/fit_targets.py --ops h100-ops.jsonl.xz tools/h200-ops.jsonl.xz --matmuls matmuls.csv --profile lm/
     python tools/fit_targets.py --collectives collectives.csv --matmuls matmuls.csv
 
-Rows whose `use` is `fit` are fitted, and the error is given on the others. The tables are not ours to ship:
+Rows whose `use` is `fit` are fitted, and the error is given on the others. Only the H200's are ours to ship.
 
-ops          single ops at random sizes, timed under jax 0.11.2 on an H100 SXM. Each line is JSON with the op's `name`,
-             `module`, `chip` and `seconds`: its kernels' own time, or for loops, solvers and offloading the whole span
-profile      of a training step on that chip, which gives only the clock that it keeps under a long load
+ops          single ops at random sizes, timed with jax.profiler under jax 0.11.2 on an H100 SXM and on an H200. Each
+             line is JSON with the op's `name`, `module`, `chip` and `seconds`: its kernels' own time, or for loops,
+             solvers and offloading the whole span. The H200's table leaves out the spans that waited for its slow host
+profile      of a training step on the H100, which gives only the clock that it keeps under a long load
 collectives  `source, target, kind, group_size, bytes, microseconds, use`, from nccl-tests and XLA's table. The
              source `two-nodes` says that half of a group is on another node
 matmuls      `target, dtype, b, m, n, k, microseconds, use`, from XLA's table of matmuls
@@ -17,6 +18,7 @@ Each target's `[sources]` names the repositories of the last two.
 
 import argparse
 import csv
+import dataclasses
 import json
 import lzma
 import re
@@ -55,8 +57,13 @@ def fit_links(target: Target, fitted: list[Row], judged: list[Row]) -> str:
     return printed(target, fit.link_tables(target, changed), np.median(fit.errors(changed, timings(judged))))
 
 
-def sample(plan: spmdsim.Plan, seconds: float) -> Sample:
-    return Sample(lambda chip: plan.cost(chip).step_seconds, seconds, min(seconds / LONG_ENOUGH, 1) ** 0.75)
+def sample(plan: spmdsim.Plan, seconds: float, timed_on: Target | None = None) -> Sample:
+    """A chip that it was `timed_on` has the figures of the one that is fitted, beside its own peaks."""
+
+    def estimate(chip: Target) -> float:
+        return plan.cost(dataclasses.replace(timed_on or chip, compute=chip.compute)).step_seconds
+
+    return Sample(estimate, seconds, min(seconds / LONG_ENOUGH, 1) ** 0.75)
 
 
 def matmul_sample(row: Row) -> Sample:
@@ -74,13 +81,16 @@ def fit_matmuls(start: Target, fitted: list[Row], judged: list[Row]) -> str:
 
 def fit_ops(rows: list[Row], matmuls: list[Row], profile: Path | None) -> str:
     """The figures that all kernels share come first, from XLA's own fusions, so that no library can bend them."""
-    chip = targets.load(re.search(r"H\d00", rows[0]["chip"])[0])
+    chips = {name: targets.load(re.search(r"H\d00", name)[0]) for name in {row["chip"] for row in rows}}
+    chip = chips[rows[0]["chip"]]
     samples, figures = defaultdict(list), {}
     for row in rows:
         plan = spmdsim.predict(row["module"], platform="gpu").optimized()
         is_plain = all(isinstance(work, Loop) for work, _ in kernels_of(plan._prediction).works())
         kind = "plain" if is_plain and not plan.cost(chip).host_seconds else "library"
-        samples[kind if row["use"] == "fit" else "judge"].append(sample(plan, float(row["seconds"])))
+        samples[kind if row["use"] == "fit" else "judge"].append(
+            sample(plan, float(row["seconds"]), chips[row["chip"]])
+        )
     own = [row for row in matmuls if (row["target"], row["dtype"], row["use"]) == (chip.name, "bf16", "fit")]
     samples["library"] += map(matmul_sample, own)  # Some of its f8 rows are quicker than the chip's peak.
     stages: list[tuple[list[Sample], Callable[[str], bool]]] = [
@@ -107,12 +117,13 @@ def table(path: Path | None) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("ops", "profile", "collectives", "matmuls"):
+    parser.add_argument("--ops", type=Path, nargs="+")
+    for name in ("profile", "collectives", "matmuls"):
         parser.add_argument(f"--{name}", type=Path)
     options = parser.parse_args()
     if options.ops:
-        with lzma.open(options.ops, "rt") as file:
-            print(fit_ops([json.loads(line) for line in file], table(options.matmuls), options.profile))
+        lines = [line for path in options.ops for line in lzma.decompress(path.read_bytes()).splitlines()]
+        print(fit_ops(list(map(json.loads, lines)), table(options.matmuls), options.profile))
     for path, fitting in (options.collectives, fit_links), (options.matmuls, fit_matmuls):
         rows = [] if options.ops and fitting is fit_matmuls else table(path)
         for name in dict.fromkeys(row["target"] for row in rows):

@@ -24,10 +24,11 @@ _KEEP_PLACES = POINTWISE | {"reshape", "broadcast_in_dim", "transpose", "custom_
 _INSTRUCTIONS = {
     **dict.fromkeys(("reshape", "transpose", "broadcast_in_dim", "constant", "custom_call", "bitcast_convert"), 0),
     **dict.fromkeys(("shift_left", "shift_right_logical", "or"), 0.3),  # A rotation is one instruction.
-    **dict.fromkeys(("slice", "dynamic_slice", "reverse", "copy", "rsqrt"), 4),
-    **dict.fromkeys(("pad", "concatenate", "gather", "divide", "sqrt", "exponential", "exp2"), 8),
-    **dict.fromkeys(("tanh", "logistic", "remainder", "chlo.erf", "exponential_minus_one"), 18),
-    **dict.fromkeys(("log", "log2", "log_plus_one", "sine", "cosine", "tan", "cbrt"), 28),
+    **dict.fromkeys(("slice", "dynamic_slice", "reverse", "copy", "rsqrt", "sqrt"), 4),
+    **dict.fromkeys(("pad", "concatenate", "gather", "divide", "exponential", "exp2"), 8),
+    **dict.fromkeys(("logistic", "remainder", "chlo.erf", "exponential_minus_one"), 18),
+    **dict.fromkeys(("tanh", "sine", "cosine"), 22),
+    **dict.fromkeys(("log", "log2", "log_plus_one", "tan", "cbrt"), 28),
     **dict.fromkeys(("power", "atan2"), 70),
 }
 """For one element. These are rough lengths of what CUDA's library compiles to, and any other op counts as one."""
@@ -62,7 +63,7 @@ def accesses(roots: Iterable[Op], is_inside: Callable[[Value], bool]) -> Accesse
         name = op.name
         if name in POINTWISE:
             asked = op.results[0].type.size if asked < 0 else asked
-            instructions += asked * _INSTRUCTIONS.get(name, 1) * _effort(op.results[0].type.dtype)
+            instructions += asked * _instructions(name, op.results[0].type.dtype)
             counts: Iterable[float] = (asked, asked, asked)
         else:
             runs, counts = _asked_of_operands(op, asked)
@@ -122,11 +123,14 @@ def _asked_of_operands(op: Op, asked: float) -> tuple[float, list[float]]:
     if name == "reduce":
         return counts[0] * len(op.regions[0].ops if op.regions else op.results), counts
     if name == "reduce_window" and not scanned_length(op):
-        return asked * math.prod(op.attrs.window_dimensions) * 4 * len(op.results), counts
+        return asked * math.prod(op.attrs.window_dimensions) * 8 * len(op.results), counts
     return (2 * max(counts) if is_dot(op) else asked), counts
 
 
 @functools.cache
-def _effort(dtype: str) -> float:
+def _instructions(name: str, dtype: str) -> float:
     """A GPU has fewer lanes for doubles, and takes several steps for a long integer or a complex number."""
-    return {"f64": 3, "i64": 4, "ui64": 4, "complex<f32>": 3, "complex<f64>": 8}.get(dtype, 1)
+    if name == "log" and dtype in ("bf16", "f16"):  # The hardware's own is exact enough.
+        return 4
+    effort = {"f64": 3, "i64": 4, "ui64": 4, "complex<f32>": 3, "complex<f64>": 8}.get(dtype, 1)
+    return _INSTRUCTIONS.get(name, 1) * effort

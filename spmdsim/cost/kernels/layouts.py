@@ -21,7 +21,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from spmdsim.compiler.versions import Behaviours
-from spmdsim.cost.kernels.matmul_shapes import Side, is_dot, is_filter_gradient, product_of
+from spmdsim.cost.kernels.matmul_shapes import Side, is_dot, is_filter_gradient, is_image_gradient, product_of
 from spmdsim.cost.kernels.opaque import is_annotation
 from spmdsim.ir import Attrs, Block, Op, Type, Value
 from spmdsim.ir.graph import Graph
@@ -348,9 +348,8 @@ def _for_cudnn(convolution: Op) -> Iterator[Sequence[int]]:
     if is_filter_gradient(convolution):
         yield from ((feature, *space, batch), (inputs, *window, outputs), (result[1], *result[2], result[0]))
         return
-    is_for_the_image = inputs > outputs and len(window) > 0 and min(inputs, outputs) > max(window)
     yield (batch, *space, feature)
-    yield (inputs, *window, outputs) if is_for_the_image else (outputs, *window, inputs)
+    yield (inputs, *window, outputs) if is_image_gradient(convolution) else (outputs, *window, inputs)
     yield (result[0], *result[2], result[1])
 
 

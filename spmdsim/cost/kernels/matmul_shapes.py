@@ -81,3 +81,9 @@ def is_filter_gradient(convolution: Op) -> bool:
     is_grouped = convolution.attrs.get("batch_group_count", 1) > 1
     is_turned = dims.input_feature_dimension < dims.input_batch_dimension
     return is_grouped or (is_turned and window >= extent(convolution.result.type, dims.output_spatial_dimensions))
+
+
+def is_image_gradient(convolution: Op) -> bool:
+    """JAX writes it with a filter whose inputs and outputs have traded places."""
+    _, _, _, inputs, outputs, window, *_ = convolution.attrs.dimension_numbers
+    return inputs > outputs and len(window) > 0 and min(inputs, outputs) > max(window)

@@ -33,6 +33,7 @@ class SolverFigures(Table, frozen=True):
 
 
 class Compute(Table, frozen=True):
+    cores: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1  # Sorts give a row to each.
     launch: FigureOrZero = 0.0  # The host's time to launch one kernel,
     command_buffer_launch: FigureOrZero = 0.0  # or a whole run of them.
     startup: FigureOrZero = 0.0  # The device's time for an empty kernel.
@@ -55,11 +56,12 @@ class Compute(Table, frozen=True):
     matmul_memory_efficiency: Figure = 1.0
     exact_efficiency: Figure = 1.0  # Of the vector units, for f32 at the highest precision.
     converting_efficiency: Figure = 1.0  # Of what a matmul reaches.
-    misaligned_efficiency: Figure = 1.0  # Of the bf16 peak.
+    turned_efficiency: Figure = 1.0  # In f32, if neither operand's contraction is innermost.
+    turning_instructions: FigureOrZero = 0.0
+    misaligned_penalty: FigureOrZero = 0.0  # In units of the time at the bf16 peak.
     misaligned_memory_efficiency: Figure = 1.0
     convolution_efficiency: Figure = 1.0  # Of what a matmul reaches.
     convolution_memory_efficiency: Figure = 1.0
-    filter_gradient_efficiency: Figure = 1.0  # In f32, whose tensor cores want the contraction innermost.
     depthwise_efficiency: Figure = 1.0
 
     attention_efficiency: Figure = 1.0
@@ -76,8 +78,8 @@ class Compute(Table, frozen=True):
     top_k_step: FigureOrZero = 0.0
     narrow_top_k_step: FigureOrZero = 0.0
     top_k_instructions: FigureOrZero = 0.0  # For each of the k, in each row.
-    top_k_rows: Figure = 1.0  # How many rows are searched side by side.
 
     fft_efficiency: Figure = 1.0
+    fft_instructions: FigureOrZero = 0.0
     scaling_efficiency: Figure = 1.0
     solvers: dict[str, SolverFigures] = msgspec.field(default_factory=dict)

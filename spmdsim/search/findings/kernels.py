@@ -18,7 +18,7 @@ from spmdsim.cost.kernels.in_place import IN_PLACE
 from spmdsim.cost.kernels.kernel import Kernel
 from spmdsim.cost.kernels.matmul_shapes import is_dot
 from spmdsim.cost.kernels.models.fusions import Loop, Transpose
-from spmdsim.cost.kernels.models.matmuls import ALIGNMENT, Convolution, Matmul
+from spmdsim.cost.kernels.models.matmuls import ALIGNMENT, Matmul
 from spmdsim.cost.kernels.models.work import Traffic
 from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import MATMULS
@@ -50,17 +50,17 @@ def wide_matmuls(ctx: CheckContext) -> Iterator[Occurrence]:
         if narrow := narrow_by_line.get(op.loc.source.stack):
             halved = Traffic(work.traffic.bytes / 2, work.traffic.cold / 2)
             saved = work.seconds(ctx.chip) - dataclasses.replace(work, dtype=narrow, traffic=halved).seconds(ctx.chip)
-            message = f"One operand of this matmul is {narrow} and the other f32, so it is done in f32."
+            message = f"This matmul is done in f32, though an operand has only the precision of {narrow}."
             fix = Fix(
-                f"Cast the other one too, with .astype({_NARROW[narrow]}). If it was not meant to be f32, look for the "
-                "f32 scale, bias or table that promoted it."
+                f"Give it both operands with .astype({_NARROW[narrow]}), and preferred_element_type if the result must "
+                "be f32. If no f32 was meant, look for the scale, bias or table that promoted it."
             )
             yield Occurrence("f32-matmul", op.loc.source, message, "", only(fix), seconds=saved * runs, cause="f32")
 
 
 def misaligned_matmuls(ctx: CheckContext) -> Iterator[Occurrence]:
     for op, runs, work in _matmuls(ctx):
-        if (size := work.misaligned) and not isinstance(work, Convolution):
+        if size := work.misaligned:
             saved = work.seconds(ctx.chip) - work.aligned().seconds(ctx.chip)
             message = (
                 f"On each device this matmul has an array with rows of {size:,} numbers. Tensor cores load "
@@ -119,11 +119,10 @@ def _matmuls(ctx: CheckContext) -> Iterator[tuple[Op, int, Matmul]]:
 
 
 def _narrow_beside_a_weight(ctx: CheckContext, matmul: Op) -> str | None:
-    """The type of 16 bits that just one operand was widened from, if either is an argument."""
-    forms = [list(_behind(ctx, operand)) for operand in matmul.operands[:2]]
-    narrow = [each[-1].type.dtype for each in forms if each[-1].type.dtype in _NARROW]
-    is_given = any(_argument_number(ctx.kernels, each[-1]) is not None for each in forms)
-    return narrow[0] if is_given and len(narrow) == 1 else None
+    """The type of 16 bits that an operand was widened from, if either is an argument."""
+    forms = [form for operand in matmul.operands[:2] for form in _behind(ctx, operand)]
+    is_given = any(_argument_number(ctx.kernels, form) is not None for form in forms)
+    return next((form.type.dtype for form in forms if is_given and form.type.dtype in _NARROW), None)
 
 
 def _behind(ctx: CheckContext, value: Value) -> Iterator[Value]:

@@ -48,6 +48,7 @@ def test_f32_that_was_chosen_is_no_finding():
 
     narrow, wide = array(BF16, 4096, 4096), array(F32, 4096, 4096)
     assert plan(jnp.matmul, wide, narrow).findings and plan(jnp.matmul, narrow, wide).findings
+    assert plan(lambda x, w: jnp.tanh(x).astype(F32) @ w, narrow, narrow).findings
     assert not plan(jnp.matmul, wide, wide).findings
     assert not plan(lambda x, w: jnp.matmul(x, w, precision="highest"), wide, narrow).findings
     assert not plan(jax.grad(logits, 1), narrow, narrow).findings

@@ -10,13 +10,14 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from spmdsim.cost.kernels.accesses import scanned_length, stored_bytes
+from spmdsim.cost.kernels.accesses import scanned_length, stored_bytes, update_of
 from spmdsim.cost.kernels.layouts import ordered
 from spmdsim.cost.kernels.models.work import Body, Traffic, Work, are_cold, element_bytes, together
 from spmdsim.cost.targets import Target
 from spmdsim.ir import Op
 
 _SECTOR = 32  # The fewest bytes that memory gives or takes at a time.
+_LINE = 128
 _UNROLLED = 4
 _TILE = 16  # A transpose to shorter rows than this is not tiled, and picks up its elements singly.
 _LONGEST_FOR_ONE_BLOCK = {True: 16384, False: 4096}  # A longer row, or column, is summed in two kernels.
@@ -43,9 +44,10 @@ class Transpose(Loop):
     """It changes the innermost dimension, so it goes through shared memory in tiles."""
 
     family: ClassVar[str] = "transposes"
+    waste: float = 1.0
 
     def memory_seconds(self, chip: Target) -> float:
-        return self.traffic.seconds(chip) / chip.compute.transpose_efficiency
+        return self.waste * self.traffic.seconds(chip) / chip.compute.transpose_efficiency
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,12 +118,12 @@ def fusion(body: Body) -> Loop:
         return _reduction(max(sums, key=lambda op: op.operands[0].type.size), len(sums), body)
     if turns := [op for op in body.ops if op.name in ("copy", "transpose") and _changes_innermost(op, body)]:
         narrow = [op.result.type.size for op in turns if op.result.shape[body.layout(op.result)[-1]] < _TILE]
-        return Transpose(*common, threads=sum(narrow))
+        return Transpose(*common, threads=sum(narrow), waste=_tiling(turns[0], body))
     return Loop(*common, threads=_threads(root))
 
 
 def _threads(root: Op) -> float:
-    size = root.operands[1].type.size if root.name == "dynamic_update_slice" else root.results[0].type.size
+    size = update_of(root).type.size if root.name == "dynamic_update_slice" else root.results[0].type.size
     pieces = [value.shape[-1] for value in root.operands] if root.name == "concatenate" else []
     return size / math.gcd(_UNROLLED, size, *pieces)
 
@@ -129,6 +131,12 @@ def _threads(root: Op) -> float:
 def _changes_innermost(op: Op, body: Body) -> bool:
     before, after = body.layout(op.operands[0])[-1:], body.layout(op.result)[-1:]
     return before != (tuple(op.attrs.permutation[dim] for dim in after) if op.name == "transpose" else after)
+
+
+def _tiling(op: Op, body: Body) -> float:
+    """How much more it moves, in whole lines of the cache, than the rows that it reads and writes."""
+    rows = [value.shape[body.layout(value)[-1]] * element_bytes(value) for value in (op.operands[0], op.result)]
+    return math.prod(min(math.ceil(row / _LINE) * _LINE / row, 1.4) for row in rows if row)
 
 
 def _reduction(op: Op, count: int, body: Body) -> Reduction:
@@ -139,7 +147,7 @@ def _reduction(op: Op, count: int, body: Body) -> Reduction:
     is_split = rows.size > sums * _LONGEST_FOR_ONE_BLOCK[is_along_rows]
     beside = sum(root.results[0].type.size == rows.size for root in body.roots) if op in body.roots else 0
     is_misaligned = is_along_rows and rows.size // max(sums, 1) * element_bytes(op.operands[0]) % 16
-    instructions = body.instructions + rows.size * (4 * count + 36 * beside + (16 * count if is_misaligned else 0))
+    instructions = body.instructions + rows.size * (3 * count + 24 * beside + (16 * count if is_misaligned else 0))
     steps = 0 if is_along_rows or is_split else rows.size / max(sums, 1) * (1 + 2 * beside)
     return Reduction(rows.dtype, body.traffic, instructions, kernels=1 + is_split, steps=steps)
 
@@ -153,7 +161,7 @@ def _gather(op: Op, body: Body) -> Gather:
 
 
 def _scatter(op: Op, body: Body) -> Scatter:
-    """What it changes is read and written, in whole sectors."""
+    """What it changes is read and written, in whole pairs of sectors."""
     table = op.operands[0]
     if op.name == "select_and_scatter":  # The gradient of a max-pool, whose indices a first kernel finds.
         rows = updates = op.operands[1].type.size
@@ -163,7 +171,7 @@ def _scatter(op: Op, body: Body) -> Scatter:
         new = op.operands[-1].type
         window = math.prod(new.shape[dim] for dim in op.attrs.scatter_dimension_numbers.update_window_dims)
         updates, rows = new.size, new.size // max(window, 1)
-        changed = max(stored_bytes(new), rows * _SECTOR)
+        changed = max(stored_bytes(new), rows * 2 * _SECTOR)
         changed = changed if are_cold([table]) else min(changed, stored_bytes(table.type))
         traffic = Traffic(body.traffic.bytes - stored_bytes(new) + 2 * changed, body.traffic.cold)
     return Scatter(table.type.dtype, traffic, body.instructions, 0, updates, rows, element_bytes(table) < 4)

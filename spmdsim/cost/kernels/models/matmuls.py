@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from spmdsim.cost.flops import flops, ragged_groups
 from spmdsim.cost.kernels.accesses import stored_bytes
-from spmdsim.cost.kernels.matmul_shapes import Side, extent, is_filter_gradient, product_of
+from spmdsim.cost.kernels.matmul_shapes import Side, extent, is_filter_gradient, is_image_gradient, product_of
 from spmdsim.cost.kernels.models.work import Body, Traffic, Work, element_bytes, together
 from spmdsim.cost.targets import Target
 from spmdsim.cost.targets.target import ramped
@@ -23,6 +23,7 @@ from spmdsim.ir import Op, Value
 
 ALIGNMENT = 16
 _CUBLAS_WORKSPACE = 32 << 20
+_ONE_BY_ONE = 4  # The strain of loading elements singly.
 _TPU_PASSES = {"HIGH": 3, "HIGHEST": 6}  # Of bf16, for one product of f32.
 
 
@@ -40,32 +41,42 @@ class Matmul(Work):
     """Those of the arrays with such rows."""
     is_converting: bool = False
     """Whether it widens an operand as it loads it, such as weights of 8 bits."""
+    strain: float = 0.0
+    """How many more loads its misaligned operands take, roughly."""
+    turned: int = 0
+    """The operands that f32 tensor cores must turn. They can take one whose contraction is not innermost."""
+    turned_bytes: int = 0
+    """Those of 8 bits can take none. Such an operand is first transposed, by a kernel that does not tile."""
 
     def seconds(self, chip: Target) -> float:
         figures = chip.compute
         memory = self.traffic.seconds(chip) / figures.matmul_memory_efficiency
         memory += chip.memory_seconds(self.slow_bytes) * (1 / figures.misaligned_memory_efficiency - 1)
-        return figures.matmul_startup + together(ramped(self.flops / self.rate(chip), figures.matmul_ramp), memory)
+        arithmetic = ramped(self.flops / self.rate(chip), figures.matmul_ramp)
+        turning = self.turned_bytes * figures.turning_instructions / chip.vector_flops
+        return figures.matmul_startup + turning + together(arithmetic, memory)
 
     def peak(self, chip: Target) -> float:
         return chip.fma_rate if self.is_exact else chip.matmul_rate(self.dtype)
 
     def rate(self, chip: Target) -> float:
+        figures = chip.compute
         if self.is_exact:
-            return chip.fma_rate * chip.compute.exact_efficiency
+            return chip.fma_rate * figures.exact_efficiency
         rate = chip.matmul_rate(self.dtype) * chip.matmul_efficiency(self.dtype)
-        rate *= chip.compute.converting_efficiency if self.is_converting else 1
-        return min(rate, chip.matmul_rate("bf16") * chip.compute.misaligned_efficiency) if self.misaligned else rate
+        rate *= figures.converting_efficiency if self.is_converting else 1
+        rate *= figures.turned_efficiency**self.turned if self.dtype == "f32" else 1
+        return 1 / (1 / rate + self.strain * figures.misaligned_penalty / chip.matmul_rate("bf16"))
 
     def aligned(self) -> Matmul:
-        return dataclasses.replace(self, misaligned=0, slow_bytes=0)
+        return dataclasses.replace(self, misaligned=0, slow_bytes=0, strain=0)
 
     def is_measured(self, chip: Target) -> bool:
         return self.family in chip.measured and chip.has_rate(self.dtype)
 
     @property
     def workspace(self) -> int:
-        return 0 if self.is_thin else _CUBLAS_WORKSPACE
+        return 0 if self.is_thin else _CUBLAS_WORKSPACE + self.turned_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,9 +100,8 @@ class Convolution(Matmul):
 
     family: ClassVar[str] = "convolutions"
     is_depthwise: bool = False
-    is_filter_gradient: bool = False
     padded: int = 0
-    """The bytes of the copy that cuDNN makes of an image with too few features, or of a filter's partial sums."""
+    """The bytes of the copies that are made for cuDNN: of an image with too few features, or of volumes."""
 
     def seconds(self, chip: Target) -> float:
         figures = chip.compute
@@ -99,7 +109,6 @@ class Convolution(Matmul):
             rate = chip.fma_rate * figures.depthwise_efficiency
         else:
             rate = self.rate(chip) * figures.convolution_efficiency
-        rate *= figures.filter_gradient_efficiency if self.is_filter_gradient and self.dtype == "f32" else 1
         memory = self.traffic.seconds(chip) / figures.convolution_memory_efficiency
         arithmetic = ramped(self.flops / rate, figures.matmul_ramp)
         return figures.matmul_startup + together(arithmetic, memory) + chip.memory_seconds(2 * self.padded)
@@ -126,13 +135,23 @@ def matmul(dots: Sequence[Op], body: Body) -> Matmul:
         traffic = Traffic(body.traffic.bytes + masked)
         return RaggedDot(dtype, traffic, passes * groups * flops(dot), is_exact, masked=masked)
     work = passes * sum(_padded_flops(*product_of(each)[:4]) for each in dots)
-    arrays = (*dot.operands, dot.result)
-    rows = {value: row for value, side in zip(arrays, product.sides) if (row := _row(value, side, body))}
-    slow = sum(stored_bytes(value.type) for value in rows)
-    is_converting = any(op.name == "convert" and element_bytes(op.operands[0]) < 2 for op in body.ops)
+    sides = [*zip((*dot.operands, dot.result), product.sides)]
+    rows = [(value, row) for value, side in sides if (row := _row(value, side, body))]
+    turned = [value for value, side in sides[:2] if _is_turned(value, side, body)]
     padding = 2 * sum(stored_bytes(v.type) for v in dot.operands) if product.is_split and product.k % 16 else 0
-    traffic = Traffic(body.traffic.bytes + padding, body.traffic.cold)
-    return Matmul(dtype, traffic, work, is_exact, max(rows.values(), default=0), product.is_thin, slow, is_converting)
+    return Matmul(
+        dtype,
+        Traffic(body.traffic.bytes + padding, body.traffic.cold),
+        work,
+        is_exact,
+        misaligned=max((row for _, row in rows), default=0),
+        is_thin=product.is_thin,
+        slow_bytes=sum(stored_bytes(value.type) for value, _ in rows),
+        is_converting=any(op.name == "convert" and element_bytes(op.operands[0]) < 2 for op in body.ops),
+        strain=sum(_strain(value, side, body) for value, side in sides[:2]),
+        turned=len(turned) // 2,
+        turned_bytes=sum(value.type.size for value in turned) if dtype.startswith(("i8", "f8")) else 0,
+    )
 
 
 def _padded_flops(batch: int, m: int, n: int, k: int) -> float:
@@ -148,6 +167,18 @@ def _row(value: Value, side: Side, body: Body) -> int:
     innermost = body.layout(value)[-1:]
     length = next((extent(value.type, dims) for dims in side if set(innermost) & set(dims)), 0)
     return length if length * element_bytes(value) % ALIGNMENT and length > ALIGNMENT else 0
+
+
+def _is_turned(operand: Value, side: Side, body: Body) -> bool:
+    return not set(body.layout(operand)[-1:]) <= set(side.inner)
+
+
+def _strain(operand: Value, side: Side, body: Body) -> float:
+    """Rows that start on 4 bytes can still be loaded ahead, and more easily so if they are not the contraction."""
+    row, size = _row(operand, side, body), element_bytes(operand)
+    if not row:
+        return 0
+    return _ONE_BY_ONE if row * size % 4 else size / 2 if _is_turned(operand, side, body) else size
 
 
 def _arithmetic(op: Op, platform: str) -> tuple[str, float, bool]:
@@ -178,12 +209,13 @@ def _convolution(op: Op, body: Body) -> Convolution:
         if is_gradient
         else filter.shape[dims.kernel_input_feature_dimension]
     )
-    if groups > 1 and inputs <= 1:
-        return Convolution(dtype, body.traffic, flops(op), is_depthwise=True, is_filter_gradient=is_gradient)
+    is_volume = len(dims.input_spatial_dimensions) > 2
+    if groups > 1 and inputs <= 1:  # For volumes, cuDNN has only its general kernel.
+        return Convolution(dtype, body.traffic, flops(op) * (8 if is_volume else 1), is_depthwise=True)
     inputs = max(inputs, 1)
     widened = _rounded(inputs, max(int(ALIGNMENT / element_bytes(image)), 1) if image.type.size else 1)
     padded = stored_bytes(image.type) * widened // inputs if widened > inputs else 0
-    waste = _rounded(inputs, 16) / inputs * _rounded(outputs, 64) / outputs
+    waste = _rounded(inputs, 16) / inputs * max(_rounded(outputs, 64), 96) / outputs
     work = passes * flops(op) * waste
     strides = op.attrs.get("rhs_dilation" if is_gradient else "window_strides", ())
     window = (
@@ -193,6 +225,8 @@ def _convolution(op: Op, body: Body) -> Convolution:
     )
     unread = stored_bytes(image.type) * max(1 - window / math.prod(strides), 0)
     traffic = Traffic(body.traffic.bytes - unread, min(body.traffic.cold, body.traffic.bytes - unread))
-    return Convolution(
-        dtype, traffic, work, is_exact, inputs if padded else 0, is_filter_gradient=is_gradient, padded=padded
-    )
+    strain = _ONE_BY_ONE if padded else 0
+    if is_volume:  # XLA puts features first, and cuDNN puts them last again.
+        padded += int(2 * body.traffic.bytes)
+    turned = 2 if is_gradient else int(is_image_gradient(op))
+    return Convolution(dtype, traffic, work, is_exact, strain=strain, turned=turned, padded=padded)

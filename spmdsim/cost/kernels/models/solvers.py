@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from spmdsim.cost.kernels.accesses import stored_bytes
-from spmdsim.cost.kernels.models.work import Body, Traffic, Work
+from spmdsim.cost.kernels.models.work import Body, Traffic, Work, together
 from spmdsim.cost.kernels.opaque import target_of
 from spmdsim.cost.targets import Target
 from spmdsim.cost.targets.compute import SolverFigures
@@ -42,12 +42,15 @@ class Fft(Work):
     passes: int
     scaled: int
     copied: int
+    butterflies: float
+    """Each counts thrice in doubles, or if a length is no power of two."""
 
     def seconds(self, chip: Target) -> float:
-        each = chip.compute.startup + self.traffic.seconds(chip) / chip.compute.fft_efficiency
-        return self.passes * each + chip.memory_seconds(
-            2 * self.copied + 2 * self.scaled / chip.compute.scaling_efficiency
-        )
+        figures = chip.compute
+        memory = self.passes * self.traffic.seconds(chip) / figures.fft_efficiency
+        arithmetic = self.butterflies * figures.fft_instructions / chip.vector_flops
+        beside = chip.memory_seconds(2 * self.copied + 2 * self.scaled / figures.scaling_efficiency)
+        return self.passes * figures.startup + together(memory, arithmetic) + beside
 
     @property
     def workspace(self) -> int:
@@ -96,7 +99,10 @@ def fft(op: Op, body: Body) -> Fft:
     if last > _LONGEST_IN_ONE_PASS:  # Real numbers then take a pass of their own too.
         passes += 2 if "R" in kind else 1
     scaled, copied = result if kind.startswith("I") else 0, given if kind == "IRFFT" else 0
-    return Fft(op.result.type.dtype, Traffic(given + result), passes, scaled, copied)
+    dtype, points = op.result.type.dtype, max(math.prod(op.attrs.fft_length), 1)
+    butterflies = min(op.operands[0].type.size, op.result.type.size) * math.log2(points)
+    effort = 3 if "f64" in dtype or points.bit_count() > 1 else 1
+    return Fft(dtype, Traffic(given + result), passes, scaled, copied, butterflies * effort)
 
 
 def solver(op: Op, body: Body) -> Solver | None:

@@ -16,6 +16,7 @@ from spmdsim.cost.targets import Target
 from spmdsim.ir import Op
 
 _TILE_STAGES = 12  # A bitonic sort does the comparisons within 2 ** 12 elements in shared memory.
+_SHORTEST = 128  # A shorter row leaves some of its threads idle.
 _RADIX_FROM = {1: ((0, 1300),), 2: ((12, 1 << 16), (16, 1 << 14), (18, 1 << 13), (33, 1 << 12), (66, 1 << 11))}
 _RADIX_FROM |= {4: ((26, 1 << 17), (31, 1 << 16), (38, 1 << 15), (44, 1 << 14), (52, 1 << 13))}
 _RADIX_FROM |= {8: ((55, 1 << 17), (70, 1 << 16), (92, 1 << 15), (160, 1 << 14))}
@@ -39,12 +40,16 @@ class _Ordering(Work):
 
 @dataclass(frozen=True, slots=True)
 class BitonicSort(_Ordering):
+    comparing: int
+    """The ops in one comparison. JAX's sort has many for floats, to put NaNs last."""
+
     def seconds(self, chip: Target) -> float:
         figures, stages = chip.compute, math.ceil(math.log2(max(self.length, 2)))
         beyond = max(stages - _TILE_STAGES, 0)
         passes = 1 + beyond + beyond * (beyond + 1) // 2
-        comparisons = self.rows * 2**stages * stages * (stages + 1) / 2
+        comparisons = self.rows * max(2**stages, _SHORTEST) * stages * (stages + 1) / 2
         instructions = figures.bitonic_instructions + figures.bitonic_byte_instructions * self.record_bytes
+        instructions += self.comparing
         memory = self.traffic.seconds(chip) + passes * Traffic(2 * self.size).seconds(chip)
         return (1 + passes) * figures.startup + memory + comparisons * instructions / chip.vector_flops
 
@@ -61,10 +66,9 @@ class RadixSort(_Ordering):
             each = Traffic(2 * self.size).seconds(chip) / figures.radix_efficiency
             return before + self.key_bytes * (figures.radix_startup + each)
         passes = math.ceil(8 * self.key_bytes / 6)
-        weight = (1 + (self.record_bytes - self.key_bytes) / 4) ** 0.75  # What goes with a key is only moved.
-        one_core = self.length * figures.radix_step * weight
-        all_cores = chip.memory_seconds(8 * self.rows * self.length) * weight / figures.radix_efficiency
-        return before + passes * (figures.startup + together(one_core, all_cores))
+        weight = (1 + (self.record_bytes - self.key_bytes) / 4) ** 0.85  # What goes with a key is only moved.
+        waves = math.ceil(self.rows / figures.cores)
+        return before + passes * (figures.startup + waves * self.length * figures.radix_step * weight)
 
     @property
     def workspace(self) -> int:
@@ -79,7 +83,7 @@ class TopK(_Ordering):
     def seconds(self, chip: Target) -> float:
         figures = chip.compute
         step = figures.narrow_top_k_step if self.key_bytes < 4 else figures.top_k_step
-        waves = max(self.rows / figures.top_k_rows, 1)
+        waves = max(self.rows / (2 * figures.cores), 1)
         searching = self.k * (self.length * step * waves + self.rows * figures.top_k_instructions / chip.vector_flops)
         return figures.startup + together(self.traffic.seconds(chip), searching)
 
@@ -90,18 +94,20 @@ def ordering(op: Op, body: Body) -> Work:
     rows, dtype = keys.type.size // max(length, 1), keys.type.dtype
     key = max(int(element_bytes(keys)), 1)
     if op.name == "sort":
-        record = max(int(sum(map(element_bytes, op.operands))), 1)
-        is_plain = (
-            len(op.operands) <= 2 and record - key <= 4 and op.attrs.dimension % keys.type.rank == keys.type.rank - 1
-        )
+        record, comparing = max(int(sum(map(element_bytes, op.operands))), 1), 9 if "f" in dtype else 1
+        is_last = op.attrs.dimension % keys.type.rank == keys.type.rank - 1
+        is_plain = is_last and len(op.operands) <= 2 and record - key <= 4
     elif dtype == "bf16" and length < 1 << 16:  # Each number is packed with its position.
-        key, record, is_plain = 4, 4, True
+        key, record, comparing, is_plain = 4, 4, 1, True
     elif dtype in ("f32", "bf16") and op.attrs.k <= 16 and length >= 1024:
         return TopK(dtype, body.traffic, rows, length, key, key, 1 << (max(op.attrs.k, 1) - 1).bit_length())
     else:
-        record, is_plain = key + 4, True
-    is_radix = body.platform == "gpu" and is_plain and _is_long(key, rows, length)
-    return (RadixSort if is_radix else BitonicSort)(dtype, body.traffic, rows, length, key, record)
+        record, comparing, is_plain = key + 4, 3, True
+    is_alone = op.name == "sort" and len(op.operands) == 1 and comparing > 1
+    if body.platform == "gpu" and is_plain and _is_long(key, rows, length):
+        return RadixSort(dtype, body.traffic, rows, length, key, 2 * key if is_alone else record)  # With tidied keys.
+    # Positions keep it stable.
+    return BitonicSort(dtype, body.traffic, rows, length, key, key + 4 if is_alone else record, comparing)
 
 
 def _is_long(key_bytes: int, rows: int, length: int) -> bool:
