@@ -18,6 +18,7 @@ from spmdsim.ir import Op, Type, Value
 from spmdsim.ir.ops import POINTWISE
 from spmdsim.records.collective import packed_bytes
 
+RANDOM_BITS = "random_bits"
 UPDATES = frozenset({"dynamic_update_slice", "scatter"})
 _SLICES = frozenset({"slice", "dynamic_slice", "gather", "reverse", "pad", "concatenate", "reduce_window"})
 _KEEP_PLACES = POINTWISE | {"reshape", "broadcast_in_dim", "transpose", "custom_call", "dynamic_update_slice"}
@@ -30,6 +31,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("tanh", "sine", "cosine"), 22),
     **dict.fromkeys(("log", "log2", "log_plus_one", "tan", "cbrt"), 28),
     **dict.fromkeys(("power", "atan2"), 70),
+    RANDOM_BITS: 120,
 }
 """For one element. These are rough lengths of what CUDA's library compiles to, and any other op counts as one."""
 _ONE_BY_ONE = 24  # To work out where an element is and load it, if that cannot be done for four at a time.

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from spmdsim.cost.kernels.accesses import UPDATES, accesses, stored_bytes
+from spmdsim.cost.kernels.accesses import RANDOM_BITS, UPDATES, accesses, stored_bytes
 from spmdsim.cost.kernels.layouts import Layout, ordered, row_major
 from spmdsim.cost.kernels.matmul_shapes import Side, extent, is_dot, product_of
 from spmdsim.cost.kernels.opaque import is_annotation, target_of
@@ -26,7 +26,7 @@ from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.ops import MATMULS, POINTWISE, WITH_BODY, inputs
 
 _VIEWS = frozenset({"broadcast_in_dim", "reverse", "iota", "partition_id", "replica_id", "slice", "dynamic_slice"})
-_FUSIBLE = POINTWISE | _VIEWS | {"gather", "pad", "concatenate", "copy"}
+_FUSIBLE = POINTWISE | _VIEWS | {"gather", "pad", "concatenate", "copy", RANDOM_BITS}
 FUSING = _FUSIBLE | UPDATES | {"reduce", "reduce_window", "chlo.scan"}
 """The ops whose kernels can compute their own operands."""
 

@@ -5,6 +5,7 @@ That will do only if the program owns the buffer, and all its other readers are 
 whole operand is copied first. Likewise a new carry that cannot be written over the old one is copied there afterwards:
 
     u = u + laplacian(u)      in a loop: each element needs its old neighbours, so every iteration ends in a copy
+    before, u = u, new        and so does a carry that moves to another place
 """
 
 from __future__ import annotations
@@ -49,14 +50,18 @@ def with_copies(
     outputs = list(outputs)
     for i, (old, new) in enumerate(zip(block.args, outputs) if is_loop else ()):
         maker = makers.get(new)
-        if not maker or old not in owned:
+        if new is old or old not in owned or not (maker or (new in owned and readers[new])):
             continue
-        reads_elsewhere = old in maker.reads and not any(old in olds for olds in maker.may_overwrite.values())
-        if reads_elsewhere or not is_last_reader(maker, old):
-            found.append(copy := _copy(new, maker, maker.op, len(kernels)))
+        if not maker or _reads_elsewhere(maker, old) or not is_last_reader(maker, old):
+            found.append(copy := _copy(new, maker, (maker or readers[new][0]).op, len(kernels)))
             copy.needs += [reader for reader in readers[old] if reader is not maker]
             outputs[i] = copy.op.result
     return found, outputs
+
+
+def _reads_elsewhere(kernel: Kernel, value: Value) -> bool:
+    """Whether it needs other elements of the value than the one that it would overwrite."""
+    return value in kernel.reads and not any(value in olds for olds in kernel.may_overwrite.values())
 
 
 def _is_repeated(kernel: Kernel, readers: Mapping[Value, list[Kernel]]) -> bool:

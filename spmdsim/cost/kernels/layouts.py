@@ -21,6 +21,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from spmdsim.compiler.versions import Behaviours
+from spmdsim.cost.kernels.accesses import RANDOM_BITS
 from spmdsim.cost.kernels.matmul_shapes import Side, is_dot, is_filter_gradient, is_image_gradient, product_of
 from spmdsim.cost.kernels.opaque import is_annotation
 from spmdsim.ir import Attrs, Block, Op, Type, Value
@@ -37,8 +38,8 @@ _KEEP_THE_ORDER = POINTWISE | {
     *("all_gather", "reduce_scatter", "all_to_all"),
 }
 _OUTERMOST = {"all_gather": "all_gather_dim", "reduce_scatter": "scatter_dimension", "all_to_all": "split_dimension"}
-_TAKE_ANY_ORDER = WITH_BODY | {"broadcast_in_dim", "iota", "constant", "reduce", "gather", "return", "capture"}
-_MADE_IN_ANY_ORDER = ("broadcast_in_dim", "iota", "constant")
+_MADE_IN_ANY_ORDER = ("broadcast_in_dim", "iota", "constant", RANDOM_BITS)
+_TAKE_ANY_ORDER = WITH_BODY | {*_MADE_IN_ANY_ORDER, "reduce", "gather", "return", "capture"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,6 +55,7 @@ def assign_layouts(body: Block, behaviours: Behaviours) -> dict[Value, Layout]:
     """Writes the copies into a function's body. A value that is not listed is row-major."""
     graph = Graph(body)
     _pad_convolutions(graph)
+    _expand_random_bits(graph)
     assignment = _Assignment(graph, behaviours)
     launches: dict[int, list[Op]] = defaultdict(list)
     for op in graph.named(*_OUTERMOST, "all_reduce", "collective_permute"):
@@ -71,6 +73,13 @@ def _pad_convolutions(graph: Graph) -> None:
         if any(extra.values()) and set(op.attrs.lhs_dilation) <= {1}:
             high = tuple(extra.get(dim, 0) for dim in range(image.type.rank))
             graph.set_operands(op, (graph.at(op).pad(image, 0, (0,) * len(high), high), op.operands[1]))
+
+
+def _expand_random_bits(graph: Graph) -> None:
+    """Each number is worked out from its position, so it fuses like an iota. XLA: `rng_bit_generator_expander.cc`."""
+    for op in graph.named("rng_bit_generator"):
+        (state,), emit = op.operands, graph.at(op).emit
+        graph.replace_op(op, [emit("add", (state, state), state.type), emit(RANDOM_BITS, (state,), op.results[1].type)])
 
 
 class _Assignment:

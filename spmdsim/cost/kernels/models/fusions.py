@@ -147,7 +147,7 @@ def _reduction(op: Op, count: int, body: Body) -> Reduction:
     is_split = rows.size > sums * _LONGEST_FOR_ONE_BLOCK[is_along_rows]
     beside = sum(root.results[0].type.size == rows.size for root in body.roots) if op in body.roots else 0
     is_misaligned = is_along_rows and rows.size // max(sums, 1) * element_bytes(op.operands[0]) % 16
-    instructions = body.instructions + rows.size * (3 * count + 24 * beside + (16 * count if is_misaligned else 0))
+    instructions = body.instructions + rows.size * (4 * count + 36 * beside + (16 * count if is_misaligned else 0))
     steps = 0 if is_along_rows or is_split else rows.size / max(sums, 1) * (1 + 2 * beside)
     return Reduction(rows.dtype, body.traffic, instructions, kernels=1 + is_split, steps=steps)
 

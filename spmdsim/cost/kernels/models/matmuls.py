@@ -46,7 +46,7 @@ class Matmul(Work):
     turned: int = 0
     """The operands that f32 tensor cores must turn. They can take one whose contraction is not innermost."""
     turned_bytes: int = 0
-    """Those of 8 bits can take none. Such an operand is first transposed, by a kernel that does not tile."""
+    """Those for int8 can take none. Such an operand is first transposed, by a kernel that does not tile."""
 
     def seconds(self, chip: Target) -> float:
         figures = chip.compute
@@ -150,7 +150,7 @@ def matmul(dots: Sequence[Op], body: Body) -> Matmul:
         is_converting=any(op.name == "convert" and element_bytes(op.operands[0]) < 2 for op in body.ops),
         strain=sum(_strain(value, side, body) for value, side in sides[:2]),
         turned=len(turned) // 2,
-        turned_bytes=sum(value.type.size for value in turned) if dtype.startswith(("i8", "f8")) else 0,
+        turned_bytes=sum(value.type.size for value in turned) if dtype == "i8" else 0,
     )
 
 

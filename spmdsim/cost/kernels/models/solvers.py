@@ -115,7 +115,8 @@ def solver(op: Op, body: Body) -> Solver | None:
     batch = math.prod(matrix.shape[:-2])
     if name == "trsm":
         long = op.results[0].type.size // max(batch * short, 1)
+    columns = short // 4 if name == "trsm" and long == 1 else short  # A vector has a quicker routine.
     flops = cubes * short * short * long * (4 if "complex" in matrix.dtype else 1)
     largest = {"getrf": 128 * batch, "geqrf": 128 * batch, "orgqr": 128 * batch, "gesvdj": 32, "gesvd": 0}
     is_batched = batch > 1 and short <= largest.get(name, short)
-    return Solver(matrix.dtype, body.traffic, routine, batch, short, short * long, flops, is_batched)
+    return Solver(matrix.dtype, body.traffic, routine, batch, columns, short * long, flops, is_batched)
