@@ -16,6 +16,7 @@ stores only `h` and `y`.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from spmdsim.cost.kernels.accesses import RANDOM_BITS, UPDATES, accesses, stored_bytes
@@ -88,6 +89,7 @@ class Fusion:
         self._matmuls: dict[Op | None, list[tuple[Op, Side | None]]] = {}
         """The matmuls that an op's result goes straight into, and which of its dimensions are which, if they say."""
         self._sums: dict[Op, Op] = {}
+        self._uses = Counter(value for op in block.ops for value in set(op.operands))
         undecided = []
         for op in reversed(block.ops):
             if op.name in FUSING or op.name == "constant" or is_relabelling(op):
@@ -177,7 +179,18 @@ class Fusion:
         if rows.type.size < _SHORT_SUM * result.size and not self._is_along_rows(op):
             return True
         goes_back = user.name in POINTWISE and user.result.type.size == rows.type.size
-        return goes_back and self._is_along_rows(op) and rows.type.size <= _LONGEST_ROW * result.size
+        fits = self._is_along_rows(op) and rows.type.size <= _LONGEST_ROW * result.size
+        return goes_back and fits and (self._platform != "gpu" or self._is_diamond(rows))
+
+    def _is_diamond(self, rows: Value) -> bool:
+        """Whether what is summed comes from one array alone, which is used again. XLA: `softmax_rewriter_triton.cc`."""
+        while self._uses[rows] == 1:
+            op = rows.op
+            varying = {value for value in op.operands if not is_uniform(value)} if op else ()
+            if not op or len(varying) != 1 or not (op.name in POINTWISE or is_relabelling(op)):
+                return False
+            (rows,) = varying
+        return True
 
     def _is_along_rows(self, reduce: Op) -> bool:
         rows = reduce.operands[0]
