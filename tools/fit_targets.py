@@ -1,6 +1,6 @@
 """Fits the built-in GPU targets to tables of timings, and prints the figures for their files.
 
-    python tools/fit_targets.py --ops h100-ops.jsonl.xz tools/h200-ops.jsonl.xz --matmuls matmuls.csv --profile lm/
+    python tools/fit_targets.py --ops h100-ops.jsonl.xz tools/h200-ops.jsonl.xz --matmuls matmuls.csv --profiles lm/
     python tools/fit_targets.py --collectives collectives.csv --matmuls matmuls.csv
 
 Rows whose `use` is `fit` are fitted, and the error is given on the others. Only the H200's are ours to ship.
@@ -8,7 +8,7 @@ Rows whose `use` is `fit` are fitted, and the error is given on the others. Only
 ops          single ops at random sizes, timed with jax.profiler under jax 0.11.2 on an H100 SXM and on an H200. Each
              line is JSON with the op's `name`, `module`, `chip` and `seconds`: its kernels' own time, or for loops,
              solvers and offloading the whole span. The H200's table leaves out the spans that waited for its slow host
-profile      of a training step on the H100, which gives only the clock that it keeps under a long load
+profiles     of whole programs on one H100, which give only the clock that it keeps under a long load
 collectives  `source, target, kind, group_size, bytes, microseconds, use`, from nccl-tests and XLA's table. The
              source `two-nodes` says that half of a group is on another node
 matmuls      `target, dtype, b, m, n, k, microseconds, use`, from XLA's table of matmuls
@@ -79,7 +79,7 @@ def fit_matmuls(start: Target, fitted: list[Row], judged: list[Row]) -> str:
     return printed(start, {"compute": figures}, error)
 
 
-def fit_ops(rows: list[Row], matmuls: list[Row], profile: Path | None) -> str:
+def fit_ops(rows: list[Row], matmuls: list[Row], profiles: list[Path]) -> str:
     """The figures that all kernels share come first, from XLA's own fusions, so that no library can bend them."""
     chips = {name: targets.load(re.search(r"H\d00", name)[0]) for name in {row["chip"] for row in rows}}
     chip = chips[rows[0]["chip"]]
@@ -97,8 +97,8 @@ def fit_ops(rows: list[Row], matmuls: list[Row], profile: Path | None) -> str:
         (samples["plain"], lambda name: name in SHARED),
         (samples["plain"] + samples["library"], lambda name: name not in (*SHARED, "sustained_clock")),
     ]
-    if profile:
-        stages.append((samples_of(spmdsim.read_profile(profile)._timed_work(chip), chip), "sustained_clock".__eq__))
+    whole = [each for path in profiles for each in samples_of(spmdsim.read_profile(path)._timed_work(chip), chip)]
+    stages.append((whole, "sustained_clock".__eq__))
     for stage, only in stages:
         figures |= fit_compute(chip, stage, only)
         chip = with_compute(chip, figures)
@@ -117,13 +117,14 @@ def table(path: Path | None) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ops", type=Path, nargs="+")
-    for name in ("profile", "collectives", "matmuls"):
+    for name in ("ops", "profiles"):
+        parser.add_argument(f"--{name}", type=Path, nargs="+", default=[])
+    for name in ("collectives", "matmuls"):
         parser.add_argument(f"--{name}", type=Path)
     options = parser.parse_args()
     if options.ops:
         lines = [line for path in options.ops for line in lzma.decompress(path.read_bytes()).splitlines()]
-        print(fit_ops(list(map(json.loads, lines)), table(options.matmuls), options.profile))
+        print(fit_ops(list(map(json.loads, lines)), table(options.matmuls), options.profiles))
     for path, fitting in (options.collectives, fit_links), (options.matmuls, fit_matmuls):
         rows = [] if options.ops and fitting is fit_matmuls else table(path)
         for name in dict.fromkeys(row["target"] for row in rows):

@@ -71,7 +71,8 @@ def attend(order):
 
 def test_a_cache_is_transposed_there_and_back_unless_its_batch_lies_together():
     assert kernels(*attend("bshd"), donate_argnums=0).count("copy") == 3
-    assert kernels(*attend("bhds"), donate_argnums=0) == ["dot_general"]
+    for order in ("bhds", "bhsd"):
+        assert kernels(*attend(order), donate_argnums=0) == ["dot_general"]
 
 
 def test_an_update_copies_what_was_not_donated():
@@ -91,6 +92,26 @@ def test_a_stencil_cannot_be_done_in_place():
     assert loop(jnp.tanh) == ["tanh"]
     assert loop(lambda u: u + jnp.roll(u, 1, 0)) == ["add", "copy"]
     assert loop(lambda u: u.at[1:-1].add(u[2:] - u[:-2])) == ["subtract", "dynamic_update_slice"]
+
+
+def test_carries_that_change_places_are_copied():
+    def leapfrog(before, now):
+        return lax.fori_loop(0, 9, lambda _, u: (u[1], u[0] + u[1]), (before, now))
+
+    assert "copy" in kernels(leapfrog, *[array(F32, 8192, 8192)] * 2, donate_argnums=(0, 1))
+
+
+def test_a_sum_joins_the_kernel_of_its_rows_only_in_a_diamond():
+    rows = [array(F32, 8192, 4096)] * 2
+    assert kernels(lambda x, y: (x - x.sum(1, keepdims=True)) * y, *rows) == ["multiply"]
+    assert kernels(lambda x, y: x - (x * y).sum(1, keepdims=True), *rows) == ["reduce", "subtract"]
+
+
+def test_random_bits_are_not_stored():
+    def dropout(key, x):
+        return jnp.where(lax.rng_bit_generator(key, x.shape)[1] > 1 << 30, x, 0)
+
+    assert kernels(dropout, array("uint32", 4), array(F32, 8192, 4096)) == ["select"]
 
 
 def test_a_library_reads_a_copy_of_what_a_scan_slices():

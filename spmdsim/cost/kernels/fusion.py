@@ -16,8 +16,8 @@ stores only `h` and `y`.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from spmdsim.cost.kernels.accesses import RANDOM_BITS, UPDATES, accesses, stored_bytes
 from spmdsim.cost.kernels.layouts import Layout, ordered, row_major
@@ -89,9 +89,11 @@ class Fusion:
         self._matmuls: dict[Op | None, list[tuple[Op, Side | None]]] = {}
         """The matmuls that an op's result goes straight into, and which of its dimensions are which, if they say."""
         self._sums: dict[Op, Op] = {}
-        self._uses = Counter(value for op in block.ops for value in set(op.operands))
+        self._readers: dict[Value, list[Op]] = defaultdict(list)
         undecided = []
         for op in reversed(block.ops):
+            for value in set(op.operands):
+                self._readers[value].append(op)
             if op.name in FUSING or op.name == "constant" or is_relabelling(op):
                 if not self._ask_through(op):
                     undecided.append(op)
@@ -164,7 +166,7 @@ class Fusion:
             return False
         if op.name in ("slice", "broadcast_in_dim", "constant"):
             return _is_view(op)
-        varying = [value for value in op.operands if not is_uniform(value)]
+        varying = _varying(op)
         is_no_larger = sum(stored_bytes(value.type) for value in varying) <= stored_bytes(op.result.type)
         is_last_cast = op.name == "convert" and len(self.users[op]) == len(matmuls) and not _is_computed(varying)
         return op.name in POINTWISE and (is_no_larger or is_last_cast)
@@ -180,17 +182,16 @@ class Fusion:
             return True
         goes_back = user.name in POINTWISE and user.result.type.size == rows.type.size
         fits = self._is_along_rows(op) and rows.type.size <= _LONGEST_ROW * result.size
-        return goes_back and fits and (self._platform != "gpu" or self._is_diamond(rows))
+        return goes_back and fits and (self._platform != "gpu" or self._is_diamond(op))
 
-    def _is_diamond(self, rows: Value) -> bool:
-        """Whether what is summed comes from one array alone, which is used again. XLA: `softmax_rewriter_triton.cc`."""
-        while self._uses[rows] == 1:
-            op = rows.op
-            varying = {value for value in op.operands if not is_uniform(value)} if op else ()
-            if not op or len(varying) != 1 or not (op.name in POINTWISE or is_relabelling(op)):
-                return False
-            (rows,) = varying
-        return True
+    def _is_diamond(self, reduce: Op) -> bool:
+        """Whether the sums meet nothing before they meet the array again. XLA: `softmax_rewriter_triton.cc`."""
+        value, summed = reduce.result, set(_made_alone_from(reduce.operands[0]))
+        while len(readers := self._readers[value]) == 1 and len(readers[0].results) == 1:
+            if others := _varying(readers[0]) - {value}:
+                return any(summed.intersection(_made_alone_from(other)) for other in others)
+            value = readers[0].result
+        return False
 
     def _is_along_rows(self, reduce: Op) -> bool:
         rows = reduce.operands[0]
@@ -239,6 +240,18 @@ class Fusion:
                 self.users[value.op] = users
             elif known is not users and len(known) < _MANY:
                 self.users[value.op] = known | users
+
+
+def _varying(op: Op) -> set[Value]:
+    return {value for value in op.operands if not is_uniform(value)}
+
+
+def _made_alone_from(value: Value) -> Iterator[Value]:
+    """The value, and each array from which it is made element by element, with no other."""
+    yield value
+    while (op := value.op) and (op.name in POINTWISE or is_relabelling(op)) and len(varying := _varying(op)) == 1:
+        (value,) = varying
+        yield value
 
 
 def _is_computed(values: Iterable[Value]) -> bool:
