@@ -5,7 +5,7 @@ A compiler does not store every op's result. It computes cheap ops inside the ke
 1. A *view* (a broadcast, reshape, transpose, slice or widening convert) is redone inside each of its users.
 2. An elementwise op is fused when all its uses end up in one kernel. If they end up in several, it is repeated in each
    as long as that takes less time than storing it would.
-3. A reduction ends its kernel, unless it is along rows and goes back into them, as in a softmax.
+3. A reduction ends its kernel, unless it is along rows and goes back into them: a *diamond*, as in a softmax.
 4. A TPU's matmul takes in anything. On a GPU a thin matmul, which Triton compiles, takes in what is no larger than its
    own operand. Libraries, collectives, loops and results take in nothing.
 
@@ -34,7 +34,9 @@ FUSING = _FUSIBLE | UPDATES | {"reduce", "reduce_window", "chlo.scan"}
 _SHIFTS = frozenset({"slice", "dynamic_slice", "pad", "concatenate", "reverse"})
 MOST_OPERANDS = 96  # Of one kernel, as in XLA.
 _MANY = 8  # More kernels than these need not be told apart.
-_LONGEST_ROW = 1 << 15  # That one core can hold for a softmax.
+_LONGEST_ROW = (
+    1 << 15
+)  # That one of a GPU's cores can hold for a softmax. Other chips' are taken to hold twice as much.
 _SHORT_SUM = 16  # A reduction of fewer elements is a loop like any other.
 _BYTES_IN_A_LAUNCH, _INSTRUCTIONS_IN_A_BYTE = 3e6, 10  # About what XLA reckons to take as long.
 _MOST_REPEATED = 160  # Ops. XLA too limits the code of one kernel, and its branches.
@@ -180,9 +182,10 @@ class Fusion:
             return self._sums.setdefault(user, op) is op  # What follows it is done to each sum, but only of one array.
         if rows.type.size < _SHORT_SUM * result.size and not self._is_along_rows(op):
             return True
-        goes_back = user.name in POINTWISE and user.result.type.size == rows.type.size
-        fits = self._is_along_rows(op) and rows.type.size <= _LONGEST_ROW * result.size
-        return goes_back and fits and (self._platform != "gpu" or self._is_diamond(op))
+        goes_back = user.name in POINTWISE and user.result.type.size == rows.type.size and self._is_along_rows(op)
+        if self._platform != "gpu":
+            return goes_back and rows.type.size <= 2 * _LONGEST_ROW * result.size
+        return goes_back and rows.type.size <= _LONGEST_ROW * result.size and self._is_diamond(op)
 
     def _is_diamond(self, reduce: Op) -> bool:
         """Whether the sums meet nothing before they meet the array again. XLA: `softmax_rewriter_triton.cc`."""

@@ -269,19 +269,17 @@ class _Builder:
         """A GPU's libraries add a bias, and cuDNN also an image and a ReLU. Triton does what needs no other array."""
         if self.all.platform == "tpu":
             return True
-        names = {op.name for op in kernel.computed if not is_relabelling(op)} - {"broadcast_in_dim", "constant"}
-        size = stored_bytes(matmul.result.type)
-        if stored_bytes(kernel.op.result.type) > size or not names <= POINTWISE:
-            return False
-        is_light = sum(kernel.reads.values()) < 1.125 * size
-        if self.all.platform == "cpu":
-            return is_light
-        if not is_dot(matmul):
-            return names <= {"add", "maximum"}
-        product = product_of(matmul)
-        if product.is_reduction or (product.is_thin and not product.is_split):
-            return is_light
-        return names == {"add"} and all(value.op in (None, matmul) for value in kernel.reads)
+        size, product = stored_bytes(matmul.result.type), product_of(matmul) if is_dot(matmul) else None
+        is_generated = product and (product.is_reduction or (product.is_thin and not product.is_split))
+        if is_generated or self.all.platform == "cpu":
+            allowed, can_read = POINTWISE, sum(kernel.reads.values()) < 1.125 * size
+        elif product:
+            allowed, can_read = frozenset({"add"}), all(value.op in (None, matmul) for value in kernel.reads)
+        else:
+            allowed, can_read = frozenset({"add", "maximum"}), True
+        names = (op.name for op in kernel.computed if not is_relabelling(op))
+        fits = can_read and stored_bytes(kernel.op.result.type) <= size
+        return fits and all(name in allowed or name in ("broadcast_in_dim", "constant") for name in names)
 
     def _sibling(self, kernel: Kernel) -> Kernel | None:
         """An earlier kernel that goes over one of the same arrays. On a GPU, a matmul's result does not count."""
