@@ -77,5 +77,5 @@ def calls(program, layers, spec, report):
     ],
 )
 def test_the_report_with_its_findings_and_costs_grows_linearly(program, spec, tmp_path):
-    _, few, more, most = (calls(program, layers, spec, tmp_path / f"{layers}.html") for layers in (8, 24, 48, 72))
+    _, few, more, most = (calls(program, layers, spec, tmp_path / f"{layers}.html") for layers in (24, 24, 48, 72))
     assert most - more < 1.02 * (more - few)
