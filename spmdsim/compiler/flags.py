@@ -105,6 +105,9 @@ class Flags:
     xla_gpu_threshold_for_windowed_einsum_mib: int = 100_000
     xla_gpu_operand_bytes_threshold_for_windowed_einsum: int = -1
     xla_gpu_multi_streamed_windowed_einsum: bool = True
+    xla_jf_spmd_threshold_for_windowed_einsum_mib: int = 256
+    xla_tpu_enable_windowed_einsum_for_all_gather: bool = True
+    xla_tpu_enable_windowed_einsum_for_reduce_scatter: bool = True
     xla_gpu_pipeline_all_gather: str = "default"
     xla_gpu_pipeline_all_reduce: str = "default"
     xla_gpu_pipeline_reduce_scatter: str = "on"
@@ -128,7 +131,7 @@ class Flags:
 
     @property
     def has_windowed_einsums(self) -> bool:
-        """They are off unless one of their thresholds is lowered."""
+        """On a GPU they are off unless one of their thresholds is lowered."""
         is_lowered = self.xla_gpu_threshold_for_windowed_einsum_mib < Flags.xla_gpu_threshold_for_windowed_einsum_mib
         return is_lowered or self.xla_gpu_operand_bytes_threshold_for_windowed_einsum >= 0
 

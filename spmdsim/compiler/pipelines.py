@@ -30,7 +30,7 @@ from spmdsim.compiler.optimize.reassociate import (
 )
 from spmdsim.compiler.optimize.reduce_scatter import form_reduce_scatters, split_all_reduces
 from spmdsim.compiler.optimize.unroll import unroll_loops
-from spmdsim.compiler.optimize.windowed_einsums import reuse_windows
+from spmdsim.compiler.optimize.windowed_einsums import reuse_windows, send_both_ways
 from spmdsim.compiler.passes import GraphPass, Pass, until_stable
 from spmdsim.compiler.simplify.algebraic import simplify_algebra
 from spmdsim.compiler.simplify.constant_folding import fold_constants
@@ -113,6 +113,7 @@ _OPTIMIZE = (
     batch_all_reduces,
     batch_reduce_scatters,
     batch_permutes,
+    send_both_ways,
     unroll_loops,
 )
 

@@ -21,7 +21,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.cost.kernels.graph import Kernels
 from spmdsim.cost.kernels.kernel import Kernel
 from spmdsim.cost.overlap import Moments
@@ -67,7 +66,7 @@ class Assignment:
         return len(self.steps) - 1
 
     def _new(self, value: Value) -> Buffer:
-        self.buffers.append(Buffer(stored_bytes(value.type), self._now, self._now, [(self._now, value)]))
+        self.buffers.append(Buffer(self._kernels.room(value.type), self._now, self._now, [(self._now, value)]))
         return self.buffers[-1]
 
     def _run_main(
@@ -123,7 +122,7 @@ class Assignment:
     def _begin(self, kernel: Kernel, owned: dict[Value, Buffer], uses: Mapping[Value, int]) -> None:
         self.steps.append(kernel.ops[0])
         for value in kernel.writes:
-            size = stored_bytes(value.type)
+            size = self._kernels.room(value.type)
             dying = [
                 v for v in kernel.may_overwrite.get(value, ()) if uses[v] == 1 and v in owned and v in kernel.reads
             ]

@@ -177,7 +177,16 @@ def _can_be_buffered(kernel: Kernel) -> bool:
 
 def collective_seconds(batch: Sequence[Collective], placement: Placement) -> float:
     """For one launch of them all."""
-    return pattern_of(batch[0], placement).seconds(sum(map(largest_array, batch))) if batch else 0.0
+    size = sum(map(largest_array, batch))
+    if len(batch) == 2 and batch[0].kind in PAIRWISE and batch[0]._members != batch[1]._members:
+        return _both_ways(batch[0]._members, batch[1]._members, placement).seconds(size / 2)
+    return pattern_of(batch[0], placement).seconds(size) if batch else 0.0
+
+
+@functools.lru_cache(maxsize=64)
+def _both_ways(there: Groups, back: Groups, placement: Placement) -> Pattern:
+    """The two permutes of a TPU's windowed einsum. They share a link only where the ring is not closed."""
+    return pattern("collective_permute", [*there.rows, *back.rows], placement)
 
 
 def pattern_of(collective: Collective, placement: Placement) -> Pattern:

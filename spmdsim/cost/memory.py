@@ -14,9 +14,8 @@ from spmdsim.analysis.names import argument_names
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.buffers import Assignment
 from spmdsim.cost.events import line_of
-from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.cost.kernels.fusion import is_relabelling
-from spmdsim.cost.kernels.graph import kernels_of
+from spmdsim.cost.kernels.graph import Kernels, kernels_of
 from spmdsim.cost.kernels.in_place import IN_PLACE
 from spmdsim.cost.ordering import frugal_orders
 from spmdsim.cost.overlap import Moments, one_at_a_time
@@ -91,12 +90,13 @@ class Memory:
             if not buffer.first <= self._step <= buffer.last or any(self._step in pause for pause in buffer.pauses):
                 continue
             if (value := buffer.values[0][1]) in names:
-                found.append(_live(names[value], value, Source(), ARGUMENT))
+                found.append(LiveValue(names[value], repr(value), buffer.size, Source(), ARGUMENT))
             elif buffer in results:
-                found.append(_described(buffer.values[-1][1], names, RESULT))
+                found.append(_described(buffer.values[-1][1], buffer.size, names, RESULT))
             else:
                 value = buffer.value_at(self._step)
-                found.append(_described(value, names, _role(value, self._assignment.last_reader.get(value))))
+                role = _role(value, self._assignment.last_reader.get(value))
+                found.append(_described(value, buffer.size, names, role))
         return tuple(sorted([*found, *_beside(self._prediction.program)], key=lambda live: -live.bytes))
 
     def by(self, key: str) -> dict[str, int]:
@@ -135,9 +135,9 @@ def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = Non
     arguments, results = ([v for v in values if v not in kernels.on_host] for values in (body.args, body.returns))
     return Memory(
         peak=during[step] if during else before,
-        argument_bytes=_total(arguments),
-        output_bytes=_total(results) + table,
-        donated_bytes=_total(donated),
+        argument_bytes=_total(kernels, arguments),
+        output_bytes=_total(kernels, results) + table,
+        donated_bytes=_total(kernels, donated),
         beside_bytes=beside,
         timeline=list(zip(assignment.steps, during, strict=True)),
         peak_op=assignment.steps[step] if during else None,
@@ -169,22 +169,18 @@ def _bytes_in_use(assignment: Assignment) -> np.ndarray:
     return np.cumsum(np.array(changes[:-1], object))
 
 
-def _total(values: Iterable[Value]) -> int:
-    return sum(stored_bytes(value.type) for value in values)
+def _total(kernels: Kernels, values: Iterable[Value]) -> int:
+    return sum(kernels.room(value.type) for value in values)
 
 
-def _live(name: str, value: Value, source: Source, role: str) -> LiveValue:
-    return LiveValue(name, repr(value), stored_bytes(value.type), source, role)
-
-
-def _described(value: Value, arguments: Mapping[Value, str], role: str) -> LiveValue:
+def _described(value: Value, size: int, arguments: Mapping[Value, str], role: str) -> LiveValue:
     op = _maker(value)
     if op is None:
         name = f"copy of {arguments[value]}" if value in arguments else "loop carry"
-        return _live(name, value, value.op.loc.source if value.op else Source(), role)
-    if op.name == "copy":
-        return _live(_copy_name(op, arguments), value, op.loc.source, role)
-    return _live(op.name, value, op.loc.source, role)
+        return LiveValue(name, repr(value), size, value.op.loc.source if value.op else Source(), role)
+    return LiveValue(
+        _copy_name(op, arguments) if op.name == "copy" else op.name, repr(value), size, op.loc.source, role
+    )
 
 
 def _copy_name(copy: Op, arguments: Mapping[Value, str]) -> str:

@@ -12,9 +12,9 @@ _WAITING = {"links": "communication", "host": "offloading"}
 
 
 def usage_of(cost: Cost) -> Usage:
-    name = cost.target.name
-    step = Amount.of(cost.step_seconds, estimated_for(name), map(_time, cost.schedule.events))
-    return Usage(step, peak_of(cost.memory, estimated_for(name)), name)
+    name, basis = cost.target.name, estimated_for(cost.target.label)
+    step = Amount.of(cost.step_seconds, basis, map(_time, cost.schedule.events))
+    return Usage(step, peak_of(cost.memory, basis), name)
 
 
 def peak_of(memory: Memory, basis: str = "as estimated") -> Amount:

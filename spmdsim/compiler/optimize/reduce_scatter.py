@@ -7,6 +7,7 @@ For `f32[16,8@y] · f32[8@y,16] -> f32[16@y,16]` the partitioner sums the whole 
 
 The slice must cut one dimension, and the i-th member of each group must keep the i-th part. So none is formed if the
 axes are in another order on the result than in the sum, or if the dimension needs padding first.
+A TPU also keeps the all-reduce where it cannot cut the rows into pieces of its own.
 XLA: `reduce_scatter_creator.cc` and `all_reduce_splitter.cc`.
 """
 
@@ -16,13 +17,15 @@ from collections import defaultdict
 
 from spmdsim.compiler.optimize import regroup
 from spmdsim.compiler.optimize.collectives import has_global_ids, is_plain, remade
-from spmdsim.compiler.optimize.own_parts import OwnParts
+from spmdsim.compiler.optimize.own_parts import OwnParts, Part
 from spmdsim.compiler.passes import Compilation, graph_pass
 from spmdsim.compiler.simplify.algebraic.table import spread_scalar
-from spmdsim.ir import Block, Op, Value
+from spmdsim.ir import Block, Op, Type, Value
 from spmdsim.ir.builder import replaced
 from spmdsim.ir.graph import Graph
 from spmdsim.sharding.groups import Groups
+
+_SHORTEST_ROW, _LONGEST_ROW = 512, 1 << 18
 
 
 @graph_pass("form reduce-scatters", xla="reduce-scatter-creator")
@@ -32,6 +35,8 @@ def form_reduce_scatters(graph: Graph, compilation: Compilation) -> None:
         between = parts.elementwise_after(op) if compilation.behaviours.reduce_scatters_pass_elementwise_ops else []
         part = parts.kept_of(op, between)
         if part is None or not part.is_own:
+            continue
+        if compilation.options.platform == "tpu" and not _suits_a_tpu(op.result.type, part):
             continue
         shape, size = op.result.shape, part.size
         even = graph.at(op).resize(op.operands[0], replaced(shape, part.dim, size * op.attrs.replica_groups.size))
@@ -47,6 +52,17 @@ def form_reduce_scatters(graph: Graph, compilation: Compilation) -> None:
         for step in between:
             scattered = _on_part(graph.at(step), step, scattered)
         graph.replace(part.slice.result, graph.reshaped(scattered, part.slice.result.shape))
+
+
+def _suits_a_tpu(summed: Type, part: Part) -> bool:
+    """By the cases in MaxText's `shard_mode_performance.md`, for a v5p.
+
+    A part's rows must fill a vector register, which those of `bf16[32000,512]` do not when they are cut in four. And
+    none formed for rows of 151,936 elements. The reason for that is not known, and is taken to be their length.
+    """
+    cuts_rows = part.dim == summed.rank - 1
+    row = (part.size if cuts_rows else summed.shape[-1]) * summed.numpy.itemsize
+    return summed.rank < 2 or (row >= _SHORTEST_ROW if cuts_rows else row <= _LONGEST_ROW)
 
 
 def _on_part(g: Graph, op: Op, part: Value) -> Value:

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from spmdsim.compiler.partition.dot.windowed_einsum import WINDOWED
+from spmdsim.compiler.optimize.batch import launch_together
+from spmdsim.compiler.partition.dot.windowed_einsum import BOTH_WAYS, WINDOWED
 from spmdsim.compiler.passes import Compilation, graph_pass
 from spmdsim.compiler.simplify.control_flow import KEEP_ONE_TRIP
 from spmdsim.ir import NO_ATTRS, Op, Value
@@ -31,6 +32,15 @@ def reuse_windows(graph: Graph, compilation: Compilation) -> None:
         for gather in graph.users(loop.operands[0]) if marks.get(WINDOWED) == "lhs" else ():
             if gather.name == "all_gather" and (dots := _later_dots(graph, loop, gather)):
                 graph.reroute(gather.result, _keep_windows(graph, loop, gather), dots)
+
+
+@graph_pass("send both ways", xla="windowed-einsum-handler")
+def send_both_ways(graph: Graph, compilation: Compilation) -> None:
+    """A TPU's two permutes in opposite directions run at once, since they use different links."""
+    for loop in graph.named("while"):
+        if loop.attrs.get("mhlo.frontend_attributes", NO_ATTRS).get(WINDOWED) == BOTH_WAYS:
+            sends = [op for op in graph.named("collective_permute") if graph.block_of(op) is loop.regions[1]]
+            launch_together(sends, compilation)
 
 
 def _later_dots(g: Graph, loop: Op, gather: Op) -> list[Op]:

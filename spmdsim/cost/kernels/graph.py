@@ -25,6 +25,7 @@ from spmdsim.cost.kernels.models import work_of
 from spmdsim.cost.kernels.models.fusions import Loop
 from spmdsim.cost.kernels.models.work import Body, Traffic, Work, are_cold
 from spmdsim.cost.kernels.offloading import is_transfer, on_host
+from spmdsim.cost.kernels.tiles import tiled_bytes
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.copier import Copier
 from spmdsim.ir.loops import trip_count
@@ -47,6 +48,8 @@ class Kernels:
 
     def __init__(self, prediction: Prediction) -> None:
         self.module, self.platform = prediction.partitioned.module, prediction.options.platform
+        self.room = tiled_bytes if self.platform == "tpu" else stored_bytes
+        """The bytes of a buffer for a type."""
         self.layouts: dict[Value, Layout] = {}
         copier = Copier()
         self._copies = copier.copies

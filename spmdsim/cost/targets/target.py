@@ -10,7 +10,7 @@ import re
 import numpy as np
 
 from spmdsim.cost.targets.compute import Compute, FigureOrZero, Table
-from spmdsim.errors import Error
+from spmdsim.errors import InputError
 
 MEASURED_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 Shares = tuple[tuple[str, float], ...]
@@ -18,7 +18,7 @@ _WIDENED = {"f16": "bf16", "f4": "f8", "f8": "bf16", "i4": "i8", "i8": "bf16"}
 """What XLA converts a type to, on a chip that cannot multiply it."""
 
 
-class TargetError(Error):
+class TargetError(InputError):
     """A target, or a placement on it, that cannot be used."""
 
 
@@ -93,6 +93,11 @@ class Target:
     def limited_to(self, memory_limit: float | None) -> Target:
         """The same chip, if it gave each job so many bytes."""
         return dataclasses.replace(self, memory=int(memory_limit), is_limit=True) if memory_limit else self
+
+    @property
+    def label(self) -> str:
+        """Its name, as it stands beside a figure. Nothing here was run on a TPU."""
+        return f"{self.name} (not measured)" if self.platform == "tpu" and not self.measured else self.name
 
     @property
     def fma_rate(self) -> float:

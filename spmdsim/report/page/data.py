@@ -113,7 +113,7 @@ def _devices(prediction: Prediction) -> int:
 def _step_totals(priced: Cost | None, peak: int) -> Iterator[tuple[str, str]]:
     if priced:
         yield "Exposed", format_seconds(priced.exposed_seconds)
-        yield f"Step on {priced.target.name}", format_seconds(priced.step_seconds)
+        yield f"Step on {priced.target.label}", format_seconds(priced.step_seconds)
     yield "Peak memory", format_bytes(peak) + (f" of {format_bytes(priced.memory_limit)}" if priced else "")
 
 

@@ -70,7 +70,7 @@ def _largest(used: Memory) -> str:
 def scaling(ax: Axes, series: Mapping[str, Sequence[tuple[int, Cost]]]) -> Axes:
     """Each series is (devices, cost) pairs. A lone one is split into its computation and communication."""
     costs = [cost for points in series.values() for _, cost in points]
-    chart(ax, f"Estimated time of one step on {shorten(costs[0].target.name, 30)}", "devices", "")
+    chart(ax, f"Estimated time of one step on {shorten(costs[0].target.label, 45)}", "devices", "")
     for i, (name, points) in enumerate(series.items()):
         devices, steps = zip(*sorted(points, key=lambda point: point[0]))
         colour = _SERIES[i % len(_SERIES)] if len(series) > 1 else INK

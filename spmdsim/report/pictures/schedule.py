@@ -24,7 +24,7 @@ _HIDDEN = tint(COMMUNICATION, 0.35)
 
 def draw(ax: Axes, cost: Cost) -> Axes:
     schedule, waiting = cost.schedule, format_seconds(cost.exposed_seconds)
-    title = f"An estimated {format_seconds(cost.step_seconds)} on {shorten(cost.target.name, 30)}, {waiting} exposed"
+    title = f"An estimated {format_seconds(cost.step_seconds)} on {shorten(cost.target.label, 45)}, {waiting} exposed"
     streams = [stream for stream, busy in schedule.busy.items() if busy or stream != "host"]
     repeats = sum(event.runs for event in schedule.events) <= _MOST_SPANS
     chart(ax, title, "time" if repeats else "time; only the first iteration of a loop is drawn", "", (8.5, 2.4))

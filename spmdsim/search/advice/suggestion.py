@@ -174,7 +174,7 @@ class Advice(Sequence[Suggestion[PlanT]]):
         tried = counted(self.tried, "layout") + ("" if self.finished else " (a larger budget would try more)")
         peak = format_bytes(given.peak_memory)
         head = (
-            f"Estimates for {given.target.name}, within {format_bytes(self.memory_limit)}, from {tried}.\n"
+            f"Estimates for {given.target.label}, within {format_bytes(self.memory_limit)}, from {tried}.\n"
             f"As given, on {devices}: {format_seconds(given.step_seconds)}, {peak} at the peak{over}."
         )
         head += "".join(f"\nIn these estimates, {note}." for note in given.unpriced)

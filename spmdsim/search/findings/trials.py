@@ -205,7 +205,7 @@ class Trials:
 
     @property
     def _chip(self) -> str:
-        return self._placement.target.name
+        return self._placement.target.label
 
 
 def _purpose(c: Collective) -> Hashable:

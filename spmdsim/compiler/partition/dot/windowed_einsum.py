@@ -5,19 +5,22 @@ On a ring of four devices, each passing to the one before it:
     [16@a, 8] @ [8, 32@a] -> [16@a, 32]     the right operand's shards go round, in place of an all-gather
     [16, 8@a] @ [8@a, 32] -> [16@a, 32]     partial sums go round, in place of a reduce-scatter
 
-A *window* is the piece that one turn works on. Only XLA for GPU does this, and only from a size that a flag sets. With
-an even number of devices it takes two turns in each iteration, and then sends once more than it needs to.
+A *window* is the piece that one turn works on. XLA for GPU does this only from a size that a flag sets. With an even
+number of devices it takes two turns in each iteration, and then sends once more than it needs to. By its published
+flags, XLA for TPU does it from 256 MiB, and sends half of the windows each way round the ring.
 
 XLA: GetWindowedEinsumConfiguration and EmitWindowedDotGeneral, in dot_handler.cc.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from spmdsim.compiler.flags import Flags
 from spmdsim.compiler.partition.context import Context, Pairs
 from spmdsim.compiler.partition.dot.contraction import LHS, OUT, RHS, Contraction, Multiply
 from spmdsim.compiler.partition.reasons import Reshard
@@ -30,6 +33,10 @@ from spmdsim.sharding.tiling import Tiling
 
 WINDOWED = "windowed_einsum"
 """The frontend attribute of a loop that takes two turns at a time. It says what goes round: "lhs", "rhs" or "sums"."""
+BOTH_WAYS = "both ways"
+"""What it says instead if the two turns go in opposite directions."""
+_LONGEST_RING_OF_A_TPU = 32
+_FLOPS_FOR_A_BYTE = 5000  # What a v4, v5e or v5p multiplies while a byte crosses a link. XLA's own figures are closed.
 
 
 class Ring(NamedTuple):
@@ -50,10 +57,12 @@ class Ring(NamedTuple):
 
 def ring_for(ctx: Context, op: Op, c: Contraction) -> Ring | None:
     """The first ring that fits, of those that move enough. No ring is formed among more devices than NVLink joins."""
-    if ctx.job.options.platform != "gpu" or c.want.size > ctx.job.options.nvlink_domain or not (rings := _rings(c)):
+    options = ctx.job.options
+    longest = {"gpu": options.nvlink_domain, "tpu": _LONGEST_RING_OF_A_TPU}.get(options.platform, 0)
+    if c.want.size > longest or not (rings := _rings(c)):
         return None
-    ring = next((ring for ring in rings if _is_large(ctx, op, c, ring.weighed)), None)
-    if ring and not ctx.behaviours.windowed_einsums_need_no_card:
+    ring = next((ring for ring in rings if _is_large(ctx, op, c, ring)), None)
+    if ring and options.platform == "gpu" and not ctx.behaviours.windowed_einsums_need_no_card:
         ctx.caveat(
             f"On real GPUs this may be a windowed einsum. jax {ctx.behaviours.version} forms none when it compiles "
             "without them, and that is what is predicted. The latest jax forms them either way."
@@ -62,13 +71,27 @@ def ring_for(ctx: Context, op: Op, c: Contraction) -> Ring | None:
     return ring
 
 
-def _is_large(ctx: Context, op: Op, c: Contraction, side: int) -> bool:
-    flags = ctx.job.options.flags
+def _is_large(ctx: Context, op: Op, c: Contraction, ring: Ring) -> bool:
+    flags, size = ctx.job.options.flags, c.types[ring.weighed].bytes
     if op.attrs.get("mhlo.frontend_attributes", NO_ATTRS).get("_xla_collective_matmul") == "none":
         return False
+    if ctx.job.options.platform == "tpu":
+        kind = "reduce_scatter" if ring.side == OUT else "all_gather"
+        mib = flags.xla_jf_spmd_threshold_for_windowed_einsum_mib
+        is_asked_for = mib < Flags.xla_jf_spmd_threshold_for_windowed_einsum_mib
+        is_on = getattr(flags, f"xla_tpu_enable_windowed_einsum_for_{kind}")
+        return is_on and size >= mib << 20 and (is_asked_for or _pays(c, ring))
     if (least := flags.xla_gpu_operand_bytes_threshold_for_windowed_einsum) >= 0:
         return sum(operand.type.bytes for operand in op.operands) >= least
-    return c.types[side].bytes >= flags.xla_gpu_threshold_for_windowed_einsum_mib << 20
+    return size >= flags.xla_gpu_threshold_for_windowed_einsum_mib << 20
+
+
+def _pays(c: Contraction, ring: Ring) -> bool:
+    """Whether the time that is hidden is more than that of the one permute before or after the loop."""
+    contracted = math.prod(c.types[LHS].shape[dim] for dim in on(LHS, c.roles.contracting))
+    multiplying = 2 * c.types[OUT].size * contracted / c.want.size
+    sending = c.types[ring.side].bytes * _FLOPS_FOR_A_BYTE / 2
+    return min(multiplying, sending) > 2 * sending / ring.order.tiles
 
 
 @memoised
@@ -136,7 +159,9 @@ class _Loop:
     def __init__(self, ctx: Context, c: Contraction, ring: Ring, multiply: Multiply) -> None:
         self.ctx, self.c, self.ring, self.multiply = ctx, c, ring, multiply
         self.turns = ring.order.tiles
-        in_pairs = ctx.job.options.flags.xla_gpu_multi_streamed_windowed_einsum
+        options = ctx.job.options
+        self.both_ways = options.platform == "tpu" and self.turns == ctx.size and self.turns % 4 == 0
+        in_pairs = options.platform == "tpu" or options.flags.xla_gpu_multi_streamed_windowed_einsum
         self.in_pairs = in_pairs and self.turns == ctx.size and self.turns % 2 == 0
 
     def pass_shards(self, args: Sequence[Sharded]) -> Value:
@@ -148,16 +173,18 @@ class _Loop:
         other, result = self._in_windows(1 - side, shared), self._in_windows(OUT, dims)
         fixed = ctx.resize(args[1 - side].value, other.padded_shape(args[1 - side].value.shape))
 
+        def times(window: Value, part: Value) -> Value:
+            return self.multiply(window, part) if side == LHS else self.multiply(part, window)
+
         def turn(window: Value, number: Value, total: Value) -> Value:
-            part = self._window(fixed, other, number)
-            product = self.multiply(window, part) if side == LHS else self.multiply(part, window)
+            product = times(window, self._window(fixed, other, number))
             if not result.is_tiled:
                 return ctx.add(total, product)
             return ctx.dynamic_update_slice(total, product, self._starts(result, product.shape, number))
 
-        def send(window: Value) -> Value:
+        def send(window: Value, places: int = -1) -> Value:
             ctx.job.reasons.start(Reshard(args[side], args[side].tiling.replicate(on(side, dims)), ctx.groups))
-            arrived = self._send(window, -1, "pass shards round a ring")
+            arrived = self._send(window, places, "pass shards round a ring")
             ctx.job.reasons.finish(args[side].value)
             return arrived
 
@@ -167,8 +194,20 @@ class _Loop:
                 window, number, total = arrived, self._after(number, 1), turn(window, number, total)
             return [window, number, total]
 
+        def both_ways(_: Value, ahead: Value, behind: Value, up: Value, down: Value, total: Value) -> list[Value]:
+            carries = [send(ahead), send(behind, 1), self._after(up, 1), self._after(down, -1)]
+            if dims is not c.roles.contracting:
+                return [*carries, turn(behind, down, turn(ahead, up, total))]
+            parts = [self._window(fixed, other, number) for number in (up, down)]  # One longer dot, and one sum.
+            both = ctx.concatenate([ahead, behind], on(side, dims)[0]), ctx.concatenate(parts, on(1 - side, dims)[0])
+            return [*carries, ctx.add(total, times(*both))]
+
         zeros = ctx.full(c.shard(OUT).with_shape(result.padded_shape(c.shard(OUT).shape)), 0)
-        *_, total = self._repeat(body, moving.value, ctx.ordinal(self.ring.order, 0), zeros)
+        own = ctx.ordinal(self.ring.order, 0)
+        if self.both_ways:
+            *_, total = self._repeat(both_ways, moving.value, send(moving.value, 1), own, self._after(own, -1), zeros)
+        else:
+            *_, total = self._repeat(body, moving.value, own, zeros)
         return ctx.resize(total, c.shard(OUT).shape)
 
     def pass_sums(self, args: Sequence[Sharded]) -> Value:
@@ -179,9 +218,11 @@ class _Loop:
         rows = self._in_windows(side, self.ring.dims)
         operands[side] = ctx.resize(operands[side], rows.padded_shape(operands[side].shape))
 
+        def product(number: Value) -> Value:
+            return self.multiply(*(self._window(x, rows, number) if i == side else x for i, x in enumerate(operands)))
+
         def added(total: Value, number: Value) -> Value:
-            parts = [self._window(x, rows, number) if i == side else x for i, x in enumerate(operands)]
-            return ctx.add(total, self.multiply(*parts))
+            return ctx.add(total, product(number))
 
         def send(total: Value, places: int = -1) -> Value:
             return self._send(total, places, "pass partial sums round a ring")
@@ -195,7 +236,17 @@ class _Loop:
             odd, even = send(odd, -2), send(added(even, number), -2)
             return [added(odd, self._after(number, 3)), even, self._after(number, 2)]
 
+        def both_ways(_: Value, ahead: Value, behind: Value, up: Value, down: Value) -> list[Value]:
+            """Two sums, each of which visits half of the devices. One ends at its own, and one just before."""
+            sent, made = (send(ahead), send(behind, 1)), [product(up), product(down)]
+            apart = ctx.emit_op("optimization_barrier", made, [each.type for each in made])  # The dots need not wait.
+            return [*map(ctx.add, sent, apart.results), self._after(up, 1), self._after(down, -1)]
+
         zeros, own = ctx.full(c.shard(OUT), 0), ctx.ordinal(self.ring.order, 0)
+        if self.both_ways:
+            numbers = self._after(own, 1 - self.turns // 2), self._after(own, self.turns // 2)
+            ahead, behind, *_ = self._repeat(both_ways, zeros, zeros, *numbers)
+            return ctx.add(ahead, send(behind, 1))
         if not self.in_pairs:
             return self._repeat(one_turn, zeros, own)[0]
         odd, even, _ = self._repeat(two_turns, zeros, zeros, own)
@@ -227,7 +278,7 @@ class _Loop:
         return starts
 
     def _after(self, number: Value, places: int) -> Value:
-        return self.ctx.binary("remainder", self.ctx.add(number, places), self.turns)
+        return self.ctx.binary("remainder", self.ctx.add(number, places % self.turns), self.turns)
 
     # Control
 
@@ -255,7 +306,7 @@ class _Loop:
         with ctx.draft.region(*types) as block:
             done = ctx.add(block.args[-1], 1 + self.in_pairs)
             block.returns = [*body(ctx.compare(done, "LT", self.turns), *block.args[:-1]), done]
-        mark = Attrs(**{WINDOWED: ("lhs", "rhs", "sums")[self.ring.side]})
+        mark = Attrs(**{WINDOWED: BOTH_WAYS if self.both_ways else ("lhs", "rhs", "sums")[self.ring.side]})
         attrs = Attrs(**{"mhlo.frontend_attributes": mark}) if self.in_pairs else NO_ATTRS
         return ctx.emit_op("while", initial, types, attrs, (condition, block)).results[:-1]
 
