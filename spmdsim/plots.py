@@ -226,7 +226,7 @@ def sweep(ranked: Ranking, *, ax: Axes | None = None) -> Axes:
     points = [_tradeoff.Point(cost.peak_memory, seconds_per(each, ranked.per), each.label) for each, cost in priced]
     if not points:
         raise InputError("No choice could be predicted, so there is nothing to draw. Print the sweep to see why.")
-    title = f"Estimated time {f'per {ranked.per}' if ranked.per else 'of a step'} on {ranked.target}"
+    title = f"Estimated time {f'per {ranked.per}' if ranked.per else 'of a step'} on {ranked._label}"
     return _tradeoff.draw(_axes(ax), points, title, ranked.memory_limit)
 
 

@@ -271,7 +271,7 @@ class Cost:
         }
 
     def __repr__(self) -> str:
-        lines = [f"Estimate for each device on {self.placement}"]
+        lines = [f"Estimate for each device on {self.placement}{self.target.doubt}"]
         doubts = {"trust": [self._trust()], "not priced": self.unpriced}
         for label, rows in (self._time_rows() | self._memory_rows() | doubts).items():
             lines += [f"  {label if index == 0 else '':15}{row}" for index, row in enumerate(rows)]

@@ -89,7 +89,7 @@ class Placement:
             wraps = f"wraparound on {', '.join(rings)}" if rings else "no wraparound"
             machine = f"{counted(self.slices, 'slice')} of {shape} ({wraps})"
         placed = [self._describe(index) for index, (_, size) in enumerate(self.mesh) if size > 1]
-        return f"{self.target.label}, {machine}" + (f": {'; '.join(placed)}" if placed else "")
+        return f"{self.target.name}, {machine}" + (f": {'; '.join(placed)}" if placed else "")
 
     def _describe(self, index: int) -> str:
         """Where the first group along one mesh axis lies."""

@@ -48,7 +48,7 @@ def _machine(cost: Cost) -> str:
     count = sum(c.runs for c in cost.collectives)
     sent = f" Each sends {format_bytes(cost.bytes_sent)} in {counted(count, 'collective')}." if count else ""
     trust = f" {cost.measured_share:.0%} of the step is priced by models that were measured on this chip."
-    return _wrapped(f"Estimates for each device on {cost.placement}.{sent}{trust}", "")
+    return _wrapped(f"Estimates for each device on {cost.placement}{cost.target.doubt}.{sent}{trust}", "")
 
 
 def _table(dear: Sequence[overview.DearLine], step_seconds: float, most: int) -> Iterator[str]:

@@ -83,7 +83,7 @@ def summary(
     if len(chosen) < len(everything):
         head.append(f"{len(chosen):,} of them pass the filter, and send {format_bytes(chosen.total_bytes)}.")
     if priced:
-        head.append(f"Times are estimates for {priced.placement}.")
+        head.append(f"Times are estimates for {priced.placement}{priced.target.doubt}.")
     if not chosen:
         if scope is not None and not everything.filter(scope=scope):
             head += _choices("scopes", (c.source.scope for c in everything))

@@ -52,7 +52,8 @@ def test_a_large_dot_hides_its_sum_by_sending_both_ways():
 
 
 def test_a_small_dot_or_a_short_one_is_not_windowed():
-    assert "collective_permute" not in (scattered(1 << 13).collectives + scattered(1 << 15, 256).collectives).counts()
+    for plan in scattered(1 << 13), scattered(1 << 15, 256):
+        assert plan.collectives.counts() == {"all_reduce": 1}
 
 
 @pytest.mark.parametrize(
@@ -60,20 +61,27 @@ def test_a_small_dot_or_a_short_one_is_not_windowed():
     [
         ((512, 4096), ("x",), "reduce_scatter"),
         ((4096, 1024), (None, "x"), "reduce_scatter"),
-        ((4096, 512), (None, "x"), "all_reduce"),
+        ((4096, 256), (None, "x"), "all_reduce"),
         ((64, 151936), ("x",), "all_reduce"),
     ],
 )
 def test_a_reduce_scatter_needs_rows_that_suit(shape, spec, kind):
     on = On(x=4)
     for platform, wanted in ("tpu", kind), ("gpu", "reduce_scatter"):
-        plan = spmdsim.predict(lambda a: on.pin(a.sum(0), *spec), on.arg((4, *shape), "x", dtype=BF16), platform=platform)
+        plan = spmdsim.predict(
+            lambda a: on.pin(a.sum(0), *spec), on.arg((4, *shape), "x", dtype=BF16), platform=platform
+        )
         assert plan.optimized().collectives.counts() == {wanted: 1}
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "times"),
-    [((64, 64, 64), "float32", 2), ((4096, 3), "float32", 4 / 3), ((1, 4096), BF16, 2), ((9, 128), "int8", 16 / 9)],
+    [
+        ((64, 64, 64), "float32", 2),
+        ((1 << 20, 3), "float32", 4 / 3),
+        ((1, 1 << 20), BF16, 2),
+        ((9, 1 << 20), "int8", 16 / 9),
+    ],
 )
 def test_arrays_are_padded_to_tiles(shape, dtype, times):
     plan = spmdsim.predict(jnp.negative, jax.ShapeDtypeStruct(shape, dtype))

@@ -20,6 +20,7 @@ from spmdsim.records.collective import packed_bytes
 from spmdsim.sharding.arithmetic import ceil_div
 
 _LANES, _ROWS, _WORD = 128, 8, 4
+_NOTICED = 1 << 20  # Anything smaller is left as it is written, so that a small example adds up.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,4 +33,5 @@ def tiled_bytes(type: Type) -> int:
         tile = max(min(1 << (rows - 1).bit_length(), _ROWS), packed)
         return type.size // (rows * columns) * ceil_div(rows, tile) * tile * ceil_div(columns, _LANES) * _LANES
 
-    return packed_bytes(min(itertools.starmap(padded, itertools.permutations(type.shape, 2))), type.numpy)
+    size = packed_bytes(min(itertools.starmap(padded, itertools.permutations(type.shape, 2))), type.numpy)
+    return size if size >= _NOTICED else stored_bytes(type)

@@ -95,9 +95,13 @@ class Target:
         return dataclasses.replace(self, memory=int(memory_limit), is_limit=True) if memory_limit else self
 
     @property
+    def doubt(self) -> str:
+        """What follows its name or its placement beside a figure. Nothing here was run on a TPU."""
+        return " (not measured)" if self.platform == "tpu" and not self.measured else ""
+
+    @property
     def label(self) -> str:
-        """Its name, as it stands beside a figure. Nothing here was run on a TPU."""
-        return f"{self.name} (not measured)" if self.platform == "tpu" and not self.measured else self.name
+        return self.name + self.doubt
 
     @property
     def fma_rate(self) -> float:

@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 
 from spmdsim._util.terminal import one_line, printable
 from spmdsim.cost.estimate import Cost
+from spmdsim.cost.targets import Target
 from spmdsim.records.columns import aligned
 from spmdsim.records.source import Caveat
 from spmdsim.records.units import counted, format_bytes, format_seconds, listed_names
@@ -78,15 +79,16 @@ class Ranking(Sequence[Candidate[PlanT]]):
     target: str
     memory_limit: int
     per: str | None
+    _label: str
 
     @staticmethod
-    def of(candidates: Sequence[Candidate], target: str, memory_limit: int, per: str | None) -> Ranking:
+    def of(candidates: Sequence[Candidate], target: Target, memory_limit: int, per: str | None) -> Ranking:
         def slowness(c: Candidate) -> float:
             return seconds_per(c, per) / (1 if per else c.tokens or 1)
 
         ranked = sorted((c for c in candidates if not c.reason), key=lambda c: (slowness(c), _peak(c)))
         rest = sorted((c for c in candidates if c.reason), key=_peak)
-        return Ranking(tuple(ranked), tuple(rest), target, memory_limit, per)
+        return Ranking(tuple(ranked), tuple(rest), target.name, memory_limit, per, target.label)
 
     def __len__(self) -> int:
         return len(self._ranked)
@@ -111,7 +113,7 @@ class Ranking(Sequence[Candidate[PlanT]]):
     def __repr__(self) -> str:
         everything = (*self, *self.rest)
         head = (
-            f"Estimates for {self.target}: {len(self)} of {counted(len(everything), 'choice')} "
+            f"Estimates for {self._label}: {len(self)} of {counted(len(everything), 'choice')} "
             f"can run within {format_bytes(self.memory_limit)}."
         )
         names = list(dict.fromkeys(name for candidate in everything for name in candidate.choice))

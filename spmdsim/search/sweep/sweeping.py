@@ -83,7 +83,7 @@ class Sweep:
         """Of the first choices, or all of them."""
         untried: list[Candidate] = [Candidate(choice, reason="was not tried") for choice in self.choices[len(tried) :]]
         limits = [each.cost.memory_limit for each in tried if each.cost]  # A script may set its own memory fraction.
-        return Ranking.of([*tried, *untried], self.chip.name, max(limits or [memory_limit(self.chip).bytes]), self.per)
+        return Ranking.of([*tried, *untried], self.chip, max(limits or [memory_limit(self.chip).bytes]), self.per)
 
     def _tried(self, choice: Choice) -> Candidate:
         try:
