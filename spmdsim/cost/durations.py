@@ -36,6 +36,8 @@ from spmdsim.ir import Op, Value
 from spmdsim.records.collective import PAIRWISE, Collective
 from spmdsim.sharding.groups import Groups
 
+_READING_AHEAD = 0.75  # Of a collective's time. It is an assumption, and under 1 so that no collective is free.
+
 
 @dataclass(frozen=True, slots=True)
 class _Timed(Work):
@@ -114,11 +116,14 @@ class Durations:
         """The shorter times of the kernels whose weights a TPU has read ahead, while it waited for a collective.
 
         This is how decoding reaches 85% of the memory's bandwidth, though it stops for two sums in each layer.
+        A block is taken to repeat, so that its last collective serves its first weights.
         """
-        shorter, ahead = {}, 0.0
-        for kernel in order if self.chip.prefetch and synchronous else ():
+        if not (self.chip.prefetch and synchronous):
+            return {}
+        shorter, ahead, first = {}, 0.0, next(i for i, kernel in enumerate(order) if kernel in synchronous)
+        for kernel in (*order[first:], *order[:first]):
             if kernel in synchronous:
-                ahead = min(ahead + seconds[kernel] / self.chip.memory_seconds(1), self.chip.prefetch)
+                ahead = min(ahead + _READING_AHEAD * seconds[kernel] / self.chip.memory_seconds(1), self.chip.prefetch)
             elif ahead and type(work := kernel.work) is Matmul and (fetched := min(ahead, work.traffic.cold)):
                 rest = Traffic(work.traffic.bytes - fetched)
                 shorter[kernel], ahead = dataclasses.replace(work, traffic=rest).seconds(self.chip), ahead - fetched

@@ -99,7 +99,10 @@ def test_weights_are_read_ahead_while_a_sum_stops_the_chip():
     layers = [(on.arg((8192, 32768), None, "x", dtype=BF16), on.arg((32768, 8192), "x", dtype=BF16))] * 8
     cost = spmdsim.predict(decode, on.arg((8, 8192), dtype=BF16), layers, platform="tpu").cost("tpu-v5e")
     reading = cost.target.memory_seconds(cost.memory.argument_bytes)
-    assert cost.communication_seconds > 0.15 * reading and reading < cost.step_seconds < 1.1 * reading
+    assert (
+        cost.communication_seconds > 0.15 * reading
+        and reading < cost.step_seconds < reading + cost.communication_seconds / 2
+    )
 
 
 def test_every_figure_says_that_it_was_not_measured():
