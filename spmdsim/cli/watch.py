@@ -15,15 +15,18 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from functools import cache, cached_property
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
+from spmdsim._util import files
 from spmdsim._util.terminal import one_line, printable
 from spmdsim.cli import colour, common, review
 from spmdsim.cli.watch_saving import Saving
@@ -33,7 +36,6 @@ from spmdsim.frontend import startup
 from spmdsim.frontend.as_main import Main
 from spmdsim.frontend.script import give_devices
 from spmdsim.records.failure import failure_of
-from spmdsim.records.source import Frame
 from spmdsim.watching.compiles import Call
 from spmdsim.watching.machine import checked_machine
 from spmdsim.watching.until import Until
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from spmdsim.records.finding import Findings
     from spmdsim.watching.transcript import Transcript
 
+_PAUSE = 30  # seconds
 _IF_NONE = "If the script takes what devices there are, give it some: --devices 8."
 
 
@@ -75,6 +78,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """The script's own exit status, if that is not 0."""
     main = main_of([*(options.module or ()), *options.script], options.module is not None)
+    if not options.dry_run:
+        _refuse_a_late_flag(options.script)
     common.check_platform(options)
     if options.dry_run:
         options.target = checked_machine(options.target, options.platform, options.devices)
@@ -82,6 +87,15 @@ def run(options: argparse.Namespace) -> int:
         options.target = targets.load(options.target).limited_to(common.memory_limit(options))
     review.check(options)
     return (_DryWatch if options.dry_run else _RealWatch)(options).run(main)
+
+
+def _refuse_a_late_flag(words: list[str]) -> None:
+    """After the script, --dry-run would be the script's, which would really run and overwrite its checkpoints."""
+    if "--dry-run" in words and os.path.isfile(words[0]) and not re.search(b"dry.?run", files.read_bytes(words[0])):
+        raise InputError(
+            f"Put --dry-run before {words[0]}, or the script really runs. If the flag is the script's own, "
+            f"write `spmdsim watch -- {words[0]} --dry-run`."
+        )
 
 
 def main_of(words: list[str], is_module: bool) -> Main:
@@ -128,7 +142,7 @@ class _Watch:
                 return self._end(status)
 
     def _run(self, main: Main) -> int:
-        return main.run()
+        raise NotImplementedError
 
     def _start(self) -> None:
         self._has_started = True
@@ -168,7 +182,8 @@ class _Watch:
     def _write(self, said: str) -> None:
         """After what the script has printed so far."""
         if not self._options.json:
-            _flush_the_script()
+            if not self._options.dry_run:  # Its script has been flushed, and may be held in the middle of a print.
+                _flush_the_script()
             colour.show(said, self._out)
 
     def _on_plan(self, watched: Watched, seen: review.Review, is_shown: bool = True) -> None:
@@ -266,11 +281,10 @@ class _DryWatch(_Watch):
         self._patches.enter_context(self._dry_run.running())
 
     def _pause(self, _: int, frame: FrameType | None) -> None:
-        """Holds the main thread while another ends the run, unless it may have a lock that the answer needs."""
-        files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
-        has_lock = Frame(files[0], 0).is_spmdsim or any("importlib" in file for file in files) or predicting._is_owned()  # type: ignore[attr-defined]
-        if self._until.ending and not has_lock:
-            threading.Event().wait()
+        """Holds the main thread while another ends the run. Not for good: it may have a lock that the answer needs."""
+        is_importing = any("importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+        if self._until.ending and not is_importing and not predicting._is_owned():  # type: ignore[attr-defined]
+            time.sleep(_PAUSE)
 
     def _end(self, status: int) -> int:
         if threading.current_thread() is not threading.main_thread() and hasattr(signal, "SIGURG"):

@@ -139,6 +139,7 @@ def test_a_sweep_over_a_script(tmp_path):
         (["sweep", "--vary", "tp=1,2", LLAMA], "Put {tp} among its arguments"),
         (["sweep", "--vary", "tp=1,2", "--tokens", "many", LLAMA, "--tp", "{tp}"], "not a number of tokens"),
         (["watch", "--dry-run", "--devices", "0", LLAMA], "positive whole number"),
+        (["watch", Path(__file__).with_name("nnx_training.py"), "--dry-run"], "Put --dry-run before"),
         (["watch", "--until", f"{LLAMA}:100000", LLAMA], "There is no code at"),
     ],
 )

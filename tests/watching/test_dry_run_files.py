@@ -140,7 +140,8 @@ def test_orbax_restores_what_the_script_has_saved(folder):
         state, device = {"step": jnp.array(7), "key": jax.random.key(0), "w": large()}, jax.devices()[0]
         used = device.memory_stats()["bytes_in_use"]
         manager.save(7, args=ocp.args.Composite(state=ocp.args.StandardSave(state), data=ocp.args.JsonSave({"at": 5})))
-        ocp.StandardCheckpointer().save(folder / "best", state)
+        ocp.StandardCheckpointer().save(folder / "next", state)
+        (folder / "next").rename(folder / "best")
         (folder / "best/config.json").write_text("{}")
         assert device.memory_stats()["bytes_in_use"] == used
         columns = state["w"].sharding.update(spec=jax.P(None, "a"))
@@ -149,6 +150,14 @@ def test_orbax_restores_what_the_script_has_saved(folder):
         best, last = ocp.StandardCheckpointer().restore(folder / "best", shapes), manager.restore(7)
         assert (int(best["step"]), best["w"].sharding, last.data) == (7, columns, {"at": 5})
         assert last.state["w"].sharding.spec == jax.P("a") and last.state["key"].dtype == state["key"].dtype
+
+
+def test_flax_restores_what_the_script_has_saved(folder):
+    checkpoints = pytest.importorskip("flax.training.checkpoints", exc_type=ImportError)
+    with spmdsim.watch(dry_run=True, target="h100", devices=1, quiet=True):
+        checkpoints.save_checkpoint(folder / "new", {"w": jnp.ones((1 << 15, 1 << 15)), "step": 5}, 5)
+        restored = checkpoints.restore_checkpoint(folder / "new", None)
+        assert (restored["w"].shape, restored["step"]) == ((1 << 15, 1 << 15), 5)
 
 
 def test_what_passes_by_the_overlay_is_refused(folder):

@@ -10,12 +10,14 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from spmdsim.watching.dry_run.overlay import Overlay, full_name, is_remote
 from spmdsim.watching.patches import Patches
 
 _ORBAX = "orbax.checkpoint."
+_KEY_FILE = "_METADATA"  # By this name Flax knows a checkpoint of Orbax's.
 _READ_FOR_REAL = 1 << 16  # The elements of the largest array that is really read from a checkpoint.
 
 
@@ -28,11 +30,18 @@ def _orbax(patches: Patches, overlay: Overlay) -> None:
     saved: dict[str, Any] = {}
 
     def remember(directory: Any, given: Any) -> None:
-        saved[full_name(directory)] = _remembered(given)
-        for item in given if _is_composite(given) else ("",):
-            if not is_remote(directory):  # Scripts list their checkpoints, and put files beside them.
-                os.makedirs(os.path.join(directory, item), exist_ok=True)
+        """Scripts list their checkpoints, rename them and put files in them. So each has a folder, with its key."""
         overlay.note(directory)
+        if not is_remote(directory):
+            for item in given if _is_composite(given) else ("",):
+                os.makedirs(os.path.join(directory, item), exist_ok=True)
+            full = overlay.covered(file := os.path.join(directory, _KEY_FILE))
+            Path(overlay.prepared(full) if full else file).write_text(f"checkpoint {len(saved)} of a dry run")
+        saved[key_of(directory)] = _remembered(given)
+
+    def key_of(directory: Any) -> str:
+        file = os.path.join(directory, _KEY_FILE)
+        return Path(file).read_text() if os.path.isfile(file) else full_name(directory)
 
     def save(_: Any, checkpointer: Any, directory: Any, *args: Any, **options: Any) -> None:
         remember(directory, _given(args, options))
@@ -43,8 +52,8 @@ def _orbax(patches: Patches, overlay: Overlay) -> None:
 
         @patches.around(module.Checkpointer, "restore")
         def restore(original: Any, checkpointer: Any, directory: Any, *args: Any, **options: Any) -> Any:
-            if (name := full_name(directory)) in saved:
-                return _restored(saved[name], _given(args, options))
+            if (key := key_of(directory)) in saved:
+                return _restored(saved[key], _given(args, options))
             return original(checkpointer, directory, *args, **options)
 
     @patches.of_module(_ORBAX + "_src.checkpointers.async_checkpointer")
@@ -129,8 +138,9 @@ def _remembered(given: Any) -> Any:
 
 
 def _restored(saved: Any, given: Any) -> Any:
-    """In the structure and the shardings that are asked for, or else in those that were saved."""
+    """In the structure and the shardings that are asked for, or else as nested dicts, sharded as they were."""
     import jax
+    from orbax.checkpoint.tree import serialize_tree
 
     from spmdsim.watching.dry_run.transfers import moved
 
@@ -142,7 +152,9 @@ def _restored(saved: Any, given: Any) -> Any:
         wanted = dict(given.items()) if given else dict.fromkeys(saved.keys())
         return type(saved)(**{name: _restored(saved[name], each) for name, each in wanted.items()})
     leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(saved)}
-    return jax.tree.map_with_path(restored, saved if _tree_of(given) is None else _tree_of(given))
+    if (wanted := _tree_of(given)) is None:
+        wanted = saved if jax.tree_util.all_leaves([saved]) else serialize_tree(saved, keep_empty_nodes=True)
+    return jax.tree.map_with_path(restored, wanted)
 
 
 def _array_serialization(patches: Patches, note: Callable[..., None]) -> None:
