@@ -59,9 +59,6 @@ def test_the_demo_needs_no_set_up():
 def test_help_does_not_import_jax_and_prediction_does_not_import_matplotlib():
     program = """
 import sys, contextlib
-from plan_kit import X, put
-
-import spmdsim
 from spmdsim.cli.main import COMMANDS, main
 for argv in (["--help"], *([name, "--help"] for name in COMMANDS)):
     with contextlib.suppress(SystemExit):

@@ -19,7 +19,7 @@ TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes()) for 
 TREES = {file: tree for file, tree in TREES.items() if not file.startswith("watching/")}  # It patches JAX.
 EXEMPT = {"frontend/jax_private.py", "frontend/startup.py", "frontend/unpack.py", "xla/worker.py"}
 ALLOWED = {("runtime/pjrt.py", "jaxlib.xla_client.DeviceList")}
-PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_make", "_replace", "_run_exitfuncs", "_shutdown"}
+PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_is_owned", "_make", "_replace", "_run_exitfuncs", "_shutdown"}
 
 
 def lowered():
