@@ -4,6 +4,8 @@
 
     max(compute, communication)  <=  step_seconds  <=  compute + communication
 
+What the step takes beyond its computation is exposed: `compute_seconds + exposed_seconds == step_seconds`.
+
 It is the finished program that is priced, since an accelerator runs a reduce-scatter where the partitioner wrote an
 all-reduce.
 """
@@ -89,12 +91,12 @@ class Cost:
 
     @property
     def exposed_seconds(self) -> float:
-        """The part of the step in which nothing is computed."""
+        """What collectives and transfers add to `compute_seconds`, which is the time of the kernels on their own."""
         return self.schedule.exposed_seconds
 
     @property
     def slowdown_seconds(self) -> float:
-        """How much longer than `compute_seconds` the kernels take, for the collectives that run beside them."""
+        """The part of `exposed_seconds` in which a GPU's kernels wait for the cores that a collective has taken."""
         return self.schedule.slowdown_seconds
 
     @property
@@ -290,6 +292,8 @@ class Cost:
             for name, alike in self.collectives.by(action).items()
         ]
         links = ", ".join(f"{format_bytes(size)} along {name}" for name, size in self._busiest_links().items())
+        lost = self.slowdown_seconds
+        slowed = f", of which {format_seconds(lost)} in kernels that a collective slows" if lost else ""
         return {
             "step": [
                 f"{format_seconds(self.step_seconds)} ({format_seconds(self.seconds_overlapped)} with full overlap, "
@@ -300,13 +304,9 @@ class Cost:
                 + ("" if self.mfu is None else f"; MFU {self.mfu:.0%}")
             ],
             "compute": [
-                f"{format_seconds(self.compute_seconds)} for {format_flops(self.flops)} and their memory traffic",
-                *(
-                    [f"{format_seconds(self.slowdown_seconds)} more for running beside collectives"]
-                    if self.slowdown_seconds
-                    else []
-                ),
+                f"{format_seconds(self.compute_seconds)} for {format_flops(self.flops)} and their memory traffic"
             ],
+            "exposed": [format_seconds(self.exposed_seconds) + slowed] if self.collectives or self.host_seconds else [],
             "communication": [
                 f"{format_seconds(self.communication_seconds)} for {sent}" if self.collectives else "none",
                 *(

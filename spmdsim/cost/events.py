@@ -25,7 +25,7 @@ class Event:
     seconds: float
     """For one run, as is `exposed`."""
     exposed: float
-    """How long the compute stream waits for it. Zero for a kernel of that stream."""
+    """What a collective or a transfer adds to the step, which is `waited` and `slowdown`. Zero for a kernel."""
     runs: int
     source: Source
     collectives: tuple[Collective, ...] = ()
@@ -35,17 +35,19 @@ class Event:
     """The model that priced it, such as "matmuls"."""
     is_measured: bool = False
     """Whether that model was fitted to times from this chip."""
+    waited: float = 0.0
+    """How long nothing at all is computed because of it."""
     slowdown: float = 0.0
-    """How much longer than its `seconds` a kernel takes, for the collectives that run beside it."""
+    """What a kernel loses to the collectives that run beside it, or what a collective takes from those kernels."""
 
     @property
     def lasts(self) -> float:
-        return self.seconds + self.slowdown
+        return self.seconds + self.slowdown if self.stream == "compute" else self.seconds
 
     @property
     def delay(self) -> float:
         """What all its runs add to the step. Those of all events add up to it."""
-        return self.runs * (self.lasts if self.stream == "compute" else self.exposed)
+        return self.runs * (self.seconds if self.stream == "compute" else self.exposed)
 
     @property
     def op(self) -> str:

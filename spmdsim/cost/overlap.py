@@ -11,13 +11,13 @@ Going backward, a free stream takes the kernel that has the most communication b
 likely to be hidden otherwise. This can keep values alive for long, so a `Budget` may hold a kernel back.
 
 A synchronous collective takes the compute stream as well as the links. Beside any other, a GPU's kernels run more
-slowly, since the collective is a kernel too and takes some of the cores.
+slowly, since the collective is a kernel too and takes some of the cores. What they lose is exposed as well.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -33,10 +33,10 @@ class Overlap:
     seconds: float = 0.0
     moments: Moments = field(default_factory=list)
     starts: dict[Kernel, float] = field(default_factory=dict)
-    exposed: dict[Kernel, float] = field(default_factory=dict)
-    """How long the compute stream waits for each collective or transfer."""
-    slowdowns: dict[Kernel, float] = field(default_factory=dict)
-    """How much longer each kernel takes for the collectives beside it."""
+    waits: dict[Kernel, float] = field(default_factory=dict)
+    """How long the compute stream stands still for each collective or transfer."""
+    slowdowns: dict[Kernel, float] = field(default_factory=lambda: defaultdict(float))
+    """What each kernel loses to the collectives beside it, and what each collective takes from those kernels."""
 
 
 def one_at_a_time(order: Sequence[Kernel]) -> Moments:
@@ -45,7 +45,7 @@ def one_at_a_time(order: Sequence[Kernel]) -> Moments:
 
 def in_order(order: Sequence[Kernel], seconds: Mapping[Kernel, float]) -> Overlap:
     """What runs without that scheduler: nothing overlaps."""
-    found = Overlap(moments=one_at_a_time(order), exposed={k: seconds[k] for k in order if k.stream != COMPUTE})
+    found = Overlap(moments=one_at_a_time(order), waits={k: seconds[k] for k in order if k.stream != COMPUTE})
     for kernel in order:
         found.starts[kernel] = found.seconds
         found.seconds += seconds[kernel]
@@ -149,7 +149,8 @@ class _Scheduler:
             needed = left / (1 - loss)
             landing = self.flying[stream := self._first_free()][0] - self.now if self.flying else needed + 1
             if loss:
-                self.found.slowdowns[kernel] = self.found.slowdowns.get(kernel, 0.0) + loss * min(needed, landing)
+                for each in (kernel, self.flying[LINKS][1]):
+                    self.found.slowdowns[each] += loss * min(needed, landing)
             if needed < landing:
                 self.now += needed
                 break
@@ -157,13 +158,13 @@ class _Scheduler:
             self._land(stream)
             self._launch(self.occupies.get(kernel, ()))
         if kernel.stream != COMPUTE:
-            self.found.exposed[kernel] = self.seconds[kernel]
+            self.found.waits[kernel] = self.seconds[kernel]
         self._begin(kernel)
 
     def _wait(self) -> None:
         stream = self._first_free()
         end, kernel = self.flying[stream]
-        self.found.exposed[kernel] = self.found.exposed.get(kernel, 0.0) + end - self.now
+        self.found.waits[kernel] = self.found.waits.get(kernel, 0.0) + end - self.now
         self._land(stream)
 
     def _first_free(self) -> str:

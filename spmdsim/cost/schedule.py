@@ -70,7 +70,7 @@ class Schedule:
 
     @property
     def exposed_seconds(self) -> float:
-        return max(self.step_seconds - self.busy[COMPUTE] - self.slowdown_seconds, 0.0)
+        return max(self.step_seconds - self.busy[COMPUTE], 0.0)
 
     @property
     def moments(self) -> dict[Block, Moments]:
@@ -127,7 +127,7 @@ class Schedule:
             found = overlap(order, whole, occupies, self._durations.chip.slowdown, budget)
         else:
             found = in_order(order, whole)
-        busy[_SLOWDOWN] += sum(found.slowdowns.values())  # type: ignore[assignment]
+        busy[_SLOWDOWN] += sum(lost for k, lost in found.slowdowns.items() if k.stream == LINKS)  # type: ignore
         return _Timed(found, durations, bodies, busy, flops)
 
     def is_synchronous(self, batch: Sequence[Collective]) -> bool:
@@ -169,7 +169,8 @@ class Schedule:
             name = action(batch[0])
         else:
             name = "host transfer" if kernel.stream == HOST else opaque_name(op) or op_name(op.name)
-        exposed = timed.times.exposed.get(kernel, 0.0)
+        waited, slowdown = timed.times.waits.get(kernel, 0.0), timed.times.slowdowns.get(kernel, 0.0)
+        exposed = 0.0 if kernel.stream == COMPUTE else waited + slowdown
         work, chip = self._durations.work(kernel), self._durations.chip
         family = work.family if work else _FAMILIES[kernel.stream]
         if batch and self._durations.crosses_the_network(batch[0]):
@@ -177,5 +178,5 @@ class Schedule:
         is_measured = work.is_measured(chip) if work else family in chip.measured
         dtype = work.dtype if work else next((value.type.dtype for value in op.results), "")
         seconds, source = timed.durations[kernel], op.loc.source
-        facts = batch, dtype, family, is_measured, timed.times.slowdowns.get(kernel, 0.0)
+        facts = batch, dtype, family, is_measured, waited, slowdown
         return Event(name, kernel.stream, start, seconds, exposed, runs, source, *facts)

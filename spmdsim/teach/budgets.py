@@ -62,7 +62,8 @@ def of_exposure(most: float) -> Budget:
     _require_share(most, "exposed communication", "all communication")
 
     def spend(cost: Cost) -> tuple[str, bool]:
-        share = cost.exposed_seconds / cost.communication_seconds if cost.communication_seconds else 0
+        waited = cost.exposed_seconds - cost.slowdown_seconds  # No answer can help the latter.
+        share = waited / cost.communication_seconds if cost.communication_seconds else 0
         return f"{share:.0%}", share <= most
 
     return Budget("exposed communication", f"{most:.0%}", spend, is_of_time=True)

@@ -179,7 +179,7 @@ def fsdp(target, **flags):
 )
 def test_gathers_overlap_where_that_compiler_lets_them(target, flags, overlaps):
     cost = fsdp(target, **flags)
-    share = cost.exposed_seconds / cost.communication_seconds
+    share = (cost.exposed_seconds - cost.slowdown_seconds) / cost.communication_seconds
     assert share < 0.6 if overlaps else share == pytest.approx(1)
 
 
@@ -211,8 +211,12 @@ def test_a_tpu_stops_for_a_sum(target, flags, is_hidden):
 
 def test_a_gpus_kernel_is_slower_beside_a_collective():
     cost = fsdp("h100")
-    hidden = cost.communication_seconds - cost.exposed_seconds
-    assert cost.slowdown_seconds == pytest.approx(cost.target.slowdown * hidden) and hidden > 0
+    beside = cost.communication_seconds - sum(event.waited for event in cost.schedule.events)
+    assert cost.slowdown_seconds == pytest.approx(cost.target.slowdown * beside) and beside > 0
+    assert cost.compute_seconds == pytest.approx(
+        fsdp("h100", xla_gpu_disable_async_collectives="ALLGATHER").compute_seconds
+    )
+    assert cost.compute_seconds + sum(map(cost.exposed_of, cost.collectives)) == pytest.approx(cost.step_seconds)
     assert sum(event.delay for event in cost.schedule.events) == pytest.approx(cost.step_seconds)
     assert cost.step_seconds < cost.seconds
 
@@ -222,7 +226,7 @@ def test_o1_hides_a_gather_behind_the_iteration_before():
         scan = lambda h, ws: lax.scan(lambda h, w: (layer(h, w), None), h, ws)[0]  # noqa: E731
         stack = on.arg((16, 4096, 4096), None, "x", dtype=BF16)
         cost = spmdsim.predict(scan, ROWS, stack, platform="gpu", compiler_options=flags).cost("h100")
-        return cost.exposed_seconds / cost.communication_seconds
+        return (cost.exposed_seconds - cost.slowdown_seconds) / cost.communication_seconds
 
     assert waited() > 0.9 and waited(optimization_level="O1") < 0.1
 

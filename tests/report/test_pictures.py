@@ -233,7 +233,7 @@ def test_communication_is_drawn_exposed_just_where_nothing_is_computed():
     bars = plots.schedule(cost).collections
     computing, _, exposed = ([path.get_extents().intervalx for path in each.get_paths()] for each in bars)
     assert not any(low < (start + end) / 2 < high for low, high in computing for start, end in exposed)
-    assert np.diff(exposed).sum() == pytest.approx(cost.exposed_seconds)
+    assert np.diff(exposed).sum() == pytest.approx(cost.exposed_seconds - cost.slowdown_seconds)
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.

@@ -287,7 +287,7 @@ def test_the_schedule_marks_what_is_exposed_and_adds_up_to_the_step(visit):
     assert times == {"compute": format_seconds(cost.compute_seconds), "exposed": header(page, "Exposed")}
     assert column(page, "Time", "tfoot") == [header(page, "Step on h100")]
     marks = page.locator("#schedule path.exposed")
-    assert marks.get_attribute("d").count("M") == sum(event.runs for event in cost.schedule.events if event.exposed)
+    assert marks.get_attribute("d").count("M") == sum(event.runs for event in cost.schedule.events if event.waited)
     whole = marks.get_attribute("d").count("M")
     page.get_by_role("button", name="1 of 6 iterations, forward").click()
     assert 0 < marks.get_attribute("d").count("M") < whole / 3

@@ -168,20 +168,20 @@ function scheduleView(section) {
   const instead = data.schedule ? onlyFinished(section, "The schedule") : () => section;
   if (instead) return instead;
   const whole = data.schedule.seconds || 1e-9;
-  const events = data.schedule.events.map(([name, stream, start, seconds, exposed, runs, place, moved]) => {
+  const events = data.schedule.events.map(([name, stream, start, seconds, lasts, exposed, waited, runs, place, moved]) => {
     const collectives = moved.map((index) => stage().collectives[index]);
     const hue = collectives.length ? hueOf(collectives[0]) : stream === "compute" ? places[place].phase : "hue6";
-    return { name, stream, start, seconds, exposed, runs, place: places[place], collectives, hue };
+    return { name, stream, start, seconds, lasts, exposed, waited, runs, place: places[place], collectives, hue };
   });
   const loops = data.schedule.loops.map(([start, seconds, iterations, place]) => ({ start, seconds, iterations, place: places[place] }));
   const { bars, gaps } = unrolled(events, loops);
   const lanes = ["compute", "exposed", "links", ...(events.some((event) => event.stream === "host") ? ["host"] : [])];
   const LANE = 26;
   const top = (lane) => 20 + LANE * lanes.indexOf(lane);
-  // Computation waits for a collective until that ends, so what is exposed is its last part.
+  // Computation waits for a collective until that ends, so it stands still for its last part.
   const spans = bars.flatMap(({ event, start }) => [
-    { event, lane: event.stream, hue: event.hue, start, end: start + event.seconds },
-    ...(event.exposed ? [{ event, lane: "exposed", hue: "exposed", start: start + event.seconds - event.exposed, end: start + event.seconds }] : []),
+    { event, lane: event.stream, hue: event.hue, start, end: start + event.lasts },
+    ...(event.waited ? [{ event, lane: "exposed", hue: "exposed", start: start + event.seconds - event.waited, end: start + event.seconds }] : []),
   ]);
   const inView = () => (state.from >= 0 && state.to > state.from ? [state.from, state.to] : [0, whole]);
   const timeAt = (event) => inView()[0] + ((inView()[1] - inView()[0]) * (event.offsetX - LEFT)) / (svg.clientWidth - LEFT - RIGHT);
@@ -227,7 +227,7 @@ function scheduleView(section) {
     ...longLoops.map((loop) => Object.assign(button("", `1 of ${count(loop.iterations)} iterations, ${loop.place.phase}`, () => zoom(loop.start, loop.start + loop.seconds)), { title: placeText(loop.place) })),
   ];
   const legend = new Map(events.map((event) => [event.hue, event.collectives[0]?.kind ?? (event.stream === "compute" ? event.hue : event.name)]));
-  const swatches = [...legend, ["exposed", "exposed: nothing is computed"]].map(([hue, name]) => el("span", `swatch ${hue}`, name));
+  const swatches = [...legend, ["exposed", "nothing is computed"]].map(([hue, name]) => el("span", `swatch ${hue}`, name));
   section.append(el("div", "bar", ...zooms, el("span", "bar legend", ...swatches)));
   const brush = shape("rect", "brush", { y: 18, height: LANE * lanes.length, width: 0 });
   const { svg, readout, redraw } = chart(section, "The step over time: computation, exposed communication, and the links", top(lanes.at(-1)) + LANE, draw);

@@ -62,14 +62,19 @@ def _first_readers(prediction: Prediction) -> dict[str, Source]:
 
 
 def schedule(priced: Cost, numbers: Mapping[Op, int], places: Places) -> dict[str, Any]:
-    """An event is (name, stream, start, seconds, exposed, runs, place, collectives). `numbers` are the collectives'."""
+    """An event is (name, stream, start, seconds, lasts, exposed, waited, runs, place, collectives).
+
+    `numbers` are the collectives'.
+    """
     events = [
         (
             e.name,
             e.stream,
             e.start,
+            e.seconds,
             e.lasts,
             e.exposed,
+            e.waited,
             e.runs,
             places.number(e.source),
             [numbers[c._op] for c in e.collectives],

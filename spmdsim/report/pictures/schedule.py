@@ -42,7 +42,7 @@ def draw(ax: Axes, cost: Cost) -> Axes:
     ax.set_yticks(range(len(streams)), streams)
     ax.set(xlim=(0, schedule.step_seconds or 1e-6), ylim=(len(streams) - 0.5, -0.5))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds)))
-    keys = [Patch(color=_HIDDEN, label="hidden"), Patch(color=COMMUNICATION, label="exposed")]
+    keys = [Patch(color=_HIDDEN, label="overlapped"), Patch(color=COMMUNICATION, label="waited for")]
     ax.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1), fontsize=SMALL, frameon=False, labelcolor=MUTED)
     return ax
 
