@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import ELEMENTWISE, contracted_dims
 
-_VIEWS = frozenset({"transpose", "reshape", "convert"})
+_VIEWS = frozenset({"transpose", "reshape", "convert", "copy"})
 
 
 def ragged_groups(value: Value) -> int:

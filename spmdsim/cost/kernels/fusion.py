@@ -59,6 +59,13 @@ def is_uniform(value: Value) -> bool:
     return bool(op.attrs.value.is_splat) if op.name == "constant" else target_of(op) == "AllocateBuffer"
 
 
+def fills_its_own(update: Op) -> bool:
+    """The first row of a scan's outputs, once its iteration has left the loop, is written together with the zeros."""
+    table = update.operands[0]
+    is_filled = table.op is not None and is_uniform(table) and not target_of(table.op)
+    return update.name == "dynamic_update_slice" and is_filled
+
+
 def carried(loop: Op) -> list[bool]:
     """Which of a loop's operands change from one iteration to the next."""
     body = loop.regions[1]
@@ -134,7 +141,7 @@ class Fusion:
             self.fused.add(op)
         elif op.name not in _FUSIBLE:
             self.stored.add(op)
-        if op.name in UPDATES:
+        if op.name in UPDATES and not fills_its_own(op):
             self.stored.update(value.op for value in op.operands[: len(op.results)])
         if op not in self.fused:
             self._use(op.operands, {op: 1.0})

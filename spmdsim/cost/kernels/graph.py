@@ -16,7 +16,15 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.compiler.remembered import remembered
 from spmdsim.cost.kernels import opaque
 from spmdsim.cost.kernels.accesses import UPDATES, Accesses, accesses, scanned_length, stored_bytes, update_of
-from spmdsim.cost.kernels.fusion import FUSING, MOST_OPERANDS, Fusion, carried, is_relabelling, is_uniform
+from spmdsim.cost.kernels.fusion import (
+    FUSING,
+    MOST_OPERANDS,
+    Fusion,
+    carried,
+    fills_its_own,
+    is_relabelling,
+    is_uniform,
+)
 from spmdsim.cost.kernels.in_place import with_copies
 from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS, Kernel
 from spmdsim.cost.kernels.layouts import Layout, assign_layouts
@@ -228,6 +236,8 @@ class _Builder:
         """An update in place touches only what it changes."""
         op = kernel.op
         self._append(kernel)
+        if fills_its_own(op):
+            return
         for result, operand in zip(op.results, op.operands):
             kernel.may_overwrite[result] = [whole := self._buffer_of(operand)]
             kernel.reads.setdefault(whole, 0)

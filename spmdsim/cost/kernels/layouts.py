@@ -21,9 +21,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from spmdsim.compiler.versions import Behaviours
+from spmdsim.cost.flops import ragged_groups
 from spmdsim.cost.kernels.accesses import RANDOM_BITS
 from spmdsim.cost.kernels.matmul_shapes import Side, is_dot, is_filter_gradient, is_image_gradient, product_of
 from spmdsim.cost.kernels.opaque import is_annotation
+from spmdsim.cost.kernels.ragged_dots import expand_ragged_dots
 from spmdsim.ir import Attrs, Block, Op, Type, Value
 from spmdsim.ir.graph import Graph
 from spmdsim.ir.ops import LAUNCH, POINTWISE, WITH_BODY
@@ -55,6 +57,7 @@ def assign_layouts(body: Block, behaviours: Behaviours) -> dict[Value, Layout]:
     """Writes the copies into a function's body. A value that is not listed is row-major."""
     graph = Graph(body)
     _pad_convolutions(graph)
+    expand_ragged_dots(graph)
     _expand_random_bits(graph)
     assignment = _Assignment(graph, behaviours)
     launches: dict[int, list[Op]] = defaultdict(list)
@@ -228,6 +231,14 @@ class _Assignment:
                 self._give(op, position, layout)
         for op in self.graph.named("dot_general", "dot"):
             self._copy_for_dot(op)
+        for (value, _), copy in self.copies.items():
+            if any(user.name == "capture" for user in copy.uses):
+                self._serve_peeled_iterations(value, copy)
+
+    def _serve_peeled_iterations(self, stack: Value, copy: Value) -> None:
+        """An iteration that has left a loop takes its row from the loop's own copy, so the original need not stay."""
+        rows = [user for user in stack.uses if user.name in ("slice", "dynamic_slice")]
+        self.graph.reroute(stack, copy, rows)
 
     def _copy_for_dot(self, dot: Op) -> None:
         product = product_of(dot)
@@ -337,7 +348,7 @@ def _wanted_by_dot(dot: Op) -> _Wishes:
     if product.batch == 1 or product.is_reduction:
         return (), ()
     operands = [_as_matrix(dot.operands[i].type, product.sides[i], i) for i in (0, 1)]
-    if all(_is_canonical(side) for side in product.sides[:2]):
+    if all(_is_canonical(side) for side in product.sides[:2]) or ragged_groups(dot.operands[1]) > 1:
         operands = [row_major(value.type) for value in dot.operands]
     if len(result.uses) == 1 and result.uses[0].name == "transpose":
         turned = ordered(result.type, result.uses[0].attrs.permutation)

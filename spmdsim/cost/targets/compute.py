@@ -60,6 +60,7 @@ class Compute(Table, frozen=True):
     turning_instructions: FigureOrZero = 0.0
     misaligned_penalty: FigureOrZero = 0.0  # In units of the time at the bf16 peak.
     misaligned_memory_efficiency: Figure = 1.0
+    ragged_speedup: Figure = 1.0
     convolution_efficiency: Figure = 1.0  # Of what a matmul reaches.
     convolution_memory_efficiency: Figure = 1.0
     depthwise_efficiency: Figure = 1.0

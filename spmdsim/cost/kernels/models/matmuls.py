@@ -81,17 +81,14 @@ class Matmul(Work):
 
 @dataclass(frozen=True, slots=True)
 class RaggedDot(Matmul):
-    """On a GPU it is a dense matmul of every row with every group's weights, after a kernel that masks the rows."""
+    """Of the masked copies that `ragged_dots.py` makes. They are mostly zeros, which draw so little power that the
+    chip keeps a higher clock.
+    """
 
     family: ClassVar[str] = "ragged dots"
-    masked: int = 0
 
-    def seconds(self, chip: Target) -> float:
-        return Matmul.seconds(self, chip) + chip.memory_seconds(self.masked)
-
-    @property
-    def workspace(self) -> int:
-        return self.masked + _CUBLAS_WORKSPACE
+    def rate(self, chip: Target) -> float:
+        return Matmul.rate(self, chip) * chip.compute.ragged_speedup
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,17 +126,13 @@ def matmul(dots: Sequence[Op], body: Body) -> Matmul:
         size = max(body.traffic.bytes - unread, stored_bytes(dot.result.type))
         traffic = Traffic(size, min(body.traffic.cold, size))
         return Matmul(dtype, traffic, passes * flops(dot), is_thin=True)
-    if dot.name == "chlo.ragged_dot":
-        groups = dot.operands[2].shape[-1]
-        masked = groups * stored_bytes(dot.operands[0].type)
-        traffic = Traffic(body.traffic.bytes + masked)
-        return RaggedDot(dtype, traffic, passes * groups * flops(dot), is_exact, masked=masked)
     work = passes * sum(_padded_flops(*product_of(each)[:4]) for each in dots)
     sides = [*zip((*dot.operands, dot.result), product.sides)]
     rows = [(value, row) for value, side in sides if (row := _row(value, side, body))]
     turned = [value for value, side in sides[:2] if _is_turned(value, side, body)]
     padding = 2 * sum(stored_bytes(v.type) for v in dot.operands) if product.is_split and product.k % 16 else 0
-    return Matmul(
+    model = RaggedDot if max(map(ragged_groups, dot.operands)) > 1 else Matmul
+    return model(
         dtype,
         Traffic(body.traffic.bytes + padding, body.traffic.cold),
         work,
