@@ -88,9 +88,8 @@ def fit_ops(rows: list[Row], matmuls: list[Row], profiles: list[Path]) -> str:
         plan = spmdsim.predict(row["module"], platform="gpu").optimized()
         is_plain = all(isinstance(work, Loop) for work, _ in kernels_of(plan._prediction).works())
         kind = "plain" if is_plain and not plan.cost(chip).host_seconds else "library"
-        samples[kind if row["use"] == "fit" else "judge"].append(
-            sample(plan, float(row["seconds"]), chips[row["chip"]])
-        )
+        is_fitted = row["use"] == "fit" and "f8E" not in row["module"]  # The one in f8 is too small to show its rate.
+        samples[kind if is_fitted else "judge"].append(sample(plan, float(row["seconds"]), chips[row["chip"]]))
     own = [row for row in matmuls if (row["target"], row["dtype"], row["use"]) == (chip.name, "bf16", "fit")]
     samples["library"] += map(matmul_sample, own)  # Some of its f8 rows are quicker than the chip's peak.
     stages: list[tuple[list[Sample], Callable[[str], bool]]] = [

@@ -327,6 +327,8 @@ class Cost:
     def _verdict(self) -> str:
         room, margin = format_bytes(self.memory_limit), format_bytes(abs(self.margin))
         verdict = f"fits in {room} with {margin} to spare" if self.fits else f"DOES NOT FIT in {room}, by {margin}"
+        if condition := self._limit.condition_for(self.peak_memory):
+            verdict += f", given {condition}"
         return verdict + (", a close call" if self.is_close_call else "") + self._remedy()
 
     def _remedy(self) -> str:

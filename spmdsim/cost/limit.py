@@ -43,6 +43,14 @@ class MemoryLimit:
     """What XLA takes the job to have."""
     card: int | None = None
     variable: str = _FRACTIONS[0]
+    unasked: float = math.inf
+    """The bytes that the job gets unless it sets the fraction which its target takes for granted."""
+
+    def condition_for(self, peak: int) -> str:
+        """The setting without which a peak that is within the limit would not be, if the environment lacks it."""
+        return (
+            f"{self.variable}={self.bytes / self.card:.3g}" if self.card and self.unasked < peak <= self.bytes else ""
+        )
 
     def fraction_for(self, peak: int) -> float | None:
         """The memory fraction under which a peak that is over the limit would fit, if there is one."""
@@ -61,13 +69,13 @@ def memory_limit(chip: Target, environment: Mapping[str, str] | None = None) -> 
         return MemoryLimit(chip.memory, chip.memory)
     environment = os.environ if environment is None else environment
     variable, fraction = _fraction_in(environment)
-    fraction = fraction or chip.memory_fraction or (1 if _pool_grows(environment) else _DEFAULT_FRACTION)
     if policy := flags_in(words_of_xla_flags(environment.get("XLA_FLAGS", ""))).get(_POLICY):
         variable, fraction = f"--{_POLICY}", _cap_of(policy)
     if environment.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":  # It has no pool.
         fraction = 1
-    size = int(chip.memory * min(fraction, _HIGHEST_FRACTION))
-    return MemoryLimit(size, int(chip.memory * _COMPILED_FOR), chip.memory, variable)
+    unasked = fraction or (1 if _pool_grows(environment) else _DEFAULT_FRACTION)
+    size = int(chip.memory * min(fraction or chip.memory_fraction or unasked, _HIGHEST_FRACTION))
+    return MemoryLimit(size, int(chip.memory * _COMPILED_FOR), chip.memory, variable, unasked * chip.memory)
 
 
 def _cap_of(policy: str) -> float:

@@ -65,6 +65,15 @@ def test_a_target_may_name_the_fraction_that_its_jobs_use(tmp_path):
     assert holding(1).cost(tmp_path / "ours.toml").memory_limit == pytest.approx(0.6 * H100)
 
 
+def test_a_step_that_fits_only_under_its_targets_fraction_says_so(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The pool then stops at 75% in every release.
+    assert f"given {FRACTION}=0.975" in str(holding(250).cost("mi350")) and "given" not in str(
+        holding(200).cost("mi350")
+    )
+    monkeypatch.setenv(FRACTION, "0.75")
+    assert not holding(250).cost("mi350").fits
+
+
 def test_the_fraction_that_is_suggested_fits(monkeypatch):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.75")
     cost = holding(71).cost("h100")

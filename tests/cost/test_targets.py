@@ -2,6 +2,8 @@ import random
 import re
 from importlib import resources
 
+import jax
+import jax.numpy as jnp
 import pytest
 from analysis_kit import On
 
@@ -165,3 +167,22 @@ def test_mutated_files_give_a_cost_or_an_error(plan, tmp_path):
 )
 def test_a_target_brings_its_platform(tmp_path, text, platform):
     assert targets.load(write(tmp_path, text)).platform == platform
+
+
+def seconds_on(target, f, dtype, count=1):
+    with jax.enable_x64():
+        plan = spmdsim.predict(f, *[jax.ShapeDtypeStruct((8192, 8192), dtype)] * count, platform="gpu")
+    return plan.cost(target).step_seconds
+
+
+@pytest.mark.parametrize("f", [jnp.linalg.cholesky, jnp.fft.fft2, lambda x: jnp.polyval(jnp.arange(16.0), x)])
+def test_a_chip_with_few_units_for_f64_is_slow_at_all_of_it(f):
+    assert seconds_on("gb300", f, "float32") == pytest.approx(seconds_on("gb200", f, "float32"))
+    assert seconds_on("gb300", f, "float64") > 4 * seconds_on("gb200", f, "float64")
+
+
+def test_fp8_is_quicker_than_bf16_only_where_the_chip_has_it():
+    def gain(target):
+        return seconds_on(target, jnp.inner, "bfloat16", 2) / seconds_on(target, jnp.inner, "float8_e4m3fn", 2)
+
+    assert gain("a100") == pytest.approx(1, rel=0.05) and 1.4 < gain("h100") < 1.9

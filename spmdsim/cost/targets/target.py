@@ -113,12 +113,21 @@ class Target:
 
         A narrow type that the chip lacks is widened, and a wide one goes to the vector units. A TPU rounds f32 to bf16.
         """
-        rates, name = dict(self.flops), _real_format(element)
-        while name not in rates and name in _WIDENED:
-            name = _WIDENED[name]
+        rates, name = dict(self.flops), _real_format(self._widened(element))
         if name == "f32" and self.platform == "tpu":
             return rates.get(name, rates["bf16"])
         return rates.get(name) or self.fma_rate / {"f32": 1, "f64": 2, "i64": 8}.get(name, 2)
+
+    def _widened(self, element: str) -> str:
+        name = number_format(element)
+        while name in _WIDENED and name not in dict(self.flops):
+            name = _WIDENED[name]
+        return name
+
+    def vector_rate(self, element: str) -> float:
+        """For instructions, of which one in f64 counts as several. A few chips have hardly any units for that."""
+        is_double = _real_format(element) == "f64" and self.has_rate("f64")
+        return self.vector_flops * (min(2 * self.matmul_rate("f64") / self.fma_rate, 1) if is_double else 1)
 
     def has_rate(self, element: str) -> bool:
         return element == "f16" or _real_format(element) in dict(self.flops)
@@ -127,7 +136,7 @@ class Target:
         shares = self.compute.matmul_efficiency
         if not isinstance(shares, dict):
             return shares
-        return shares.get(number_format(element)) or shares.get("bf16", 1.0)  # type: ignore[call-overload,no-any-return]
+        return shares.get(self._widened(element)) or shares.get("bf16", 1.0)  # type: ignore[call-overload,no-any-return]
 
     def memory_seconds(self, size: float) -> float:
         return size / (self.memory_bandwidth * self.compute.memory_efficiency)

@@ -31,7 +31,7 @@ class Loop(Work):
 
     def seconds(self, chip: Target) -> float:
         figures = chip.compute
-        arithmetic = self.instructions / (chip.vector_flops * figures.vector_efficiency)
+        arithmetic = self.instructions / (chip.vector_rate(self.dtype) * figures.vector_efficiency)
         memory = max(self.memory_seconds(chip), self.threads * figures.thread_startup)
         return figures.startup + together(memory, arithmetic)
 

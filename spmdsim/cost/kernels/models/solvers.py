@@ -48,7 +48,7 @@ class Fft(Work):
     def seconds(self, chip: Target) -> float:
         figures = chip.compute
         memory = self.passes * self.traffic.seconds(chip) / figures.fft_efficiency
-        arithmetic = self.butterflies * figures.fft_instructions / chip.vector_flops
+        arithmetic = self.butterflies * figures.fft_instructions / chip.vector_rate(self.dtype)
         beside = chip.memory_seconds(2 * self.copied + 2 * self.scaled / figures.scaling_efficiency)
         return self.passes * figures.startup + together(memory, arithmetic) + beside
 
@@ -74,7 +74,8 @@ class Solver(Work):
         return chip.compute.solvers.get(f"batched_{self.routine}" if self.is_batched else self.routine)
 
     def seconds(self, chip: Target) -> float:
-        figures, arithmetic = self.figures(chip), self.batch * self.flops / chip.fma_rate
+        rate = min(chip.fma_rate, chip.matmul_rate(self.dtype))
+        figures, arithmetic = self.figures(chip), self.batch * self.flops / rate
         if figures is None:
             return Work.seconds(self, chip) + arithmetic
         waiting = figures.startup + self.columns * figures.column + self.elements * figures.element
