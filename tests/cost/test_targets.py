@@ -175,7 +175,9 @@ def seconds_on(target, f, dtype, count=1):
     return plan.cost(target).step_seconds
 
 
-@pytest.mark.parametrize("f", [jnp.linalg.cholesky, jnp.fft.fft2, lambda x: jnp.polyval(jnp.arange(16.0), x)])
+@pytest.mark.parametrize(
+    "f", [jnp.linalg.cholesky, jnp.fft.fft2, lambda x: jnp.polyval(jnp.arange(16, dtype=x.dtype), x)]
+)
 def test_a_chip_with_few_units_for_f64_is_slow_at_all_of_it(f):
     assert seconds_on("gb300", f, "float32") == pytest.approx(seconds_on("gb200", f, "float32"))
     assert seconds_on("gb300", f, "float64") > 4 * seconds_on("gb200", f, "float64")
