@@ -24,10 +24,12 @@ from typing import Any
 from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.names import any_layer, fold_numbers
 from spmdsim.compiler.driver import on_platform, optimized
+from spmdsim.compiler.options import Options
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import targets
 from spmdsim.cost.durations import Durations, largest_array, pattern_of
 from spmdsim.cost.events import seconds_by
+from spmdsim.cost.exposure import Exposure, exposures
 from spmdsim.cost.kernels.graph import kernels_of
 from spmdsim.cost.kernels.kernel import COMPUTE, HOST, LINKS
 from spmdsim.cost.limit import MemoryLimit, memory_limit
@@ -61,6 +63,7 @@ class Cost:
     _limit: MemoryLimit
     _asked: Prediction
     _finished: Prediction
+    _options: Options
     _model_flops: float | None = None
 
     @property
@@ -98,6 +101,11 @@ class Cost:
     def slowdown_seconds(self) -> float:
         """The part of `exposed_seconds` in which a GPU's kernels wait for the cores that a collective has taken."""
         return self.schedule.slowdown_seconds
+
+    @functools.cached_property
+    def exposures(self) -> tuple[Exposure, ...]:
+        """The collectives for which computation waits a tenth of the step or more, each with `why`."""
+        return tuple(exposures(self.schedule, self.placement))
 
     @property
     def seconds(self) -> float:
@@ -157,8 +165,8 @@ class Cost:
     @property
     def rematerializes(self) -> bool:
         """Whether XLA will compute values again to lower the peak. Neither the peak nor the step here allows for it."""
-        disabled = self._finished.options.flags.xla_disable_hlo_passes & {"rematerialization", "remat-pipeline"}
-        excess = self.memory.temporary_bytes - _room(self._finished, self._limit, self.memory)
+        disabled = self._options.flags.xla_disable_hlo_passes & {"rematerialization", "remat-pipeline"}
+        excess = self.memory.temporary_bytes - _room(self._options, self._limit, self.memory)
         return not disabled and excess > _NOTICED * self.memory_limit
 
     @property
@@ -267,6 +275,7 @@ class Cost:
                 | {"exposed": self.exposed_of(c)}
                 for c in self.collectives
             ],
+            "exposures": [{"name": each.name, "seconds": each.seconds, "why": each.why} for each in self.exposures],
             "measured_share": self.measured_share,
             "unmeasured": self.unmeasured,
             "unpriced": list(self.unpriced),
@@ -306,7 +315,12 @@ class Cost:
             "compute": [
                 f"{format_seconds(self.compute_seconds)} for {format_flops(self.flops)} and their memory traffic"
             ],
-            "exposed": [format_seconds(self.exposed_seconds) + slowed] if self.collectives or self.host_seconds else [],
+            "exposed": [
+                format_seconds(self.exposed_seconds) + slowed,
+                *(f"{format_seconds(each.seconds):>9}  {each.name}: {each.why}" for each in self.exposures),
+            ]
+            if self.collectives or self.host_seconds
+            else [],
             "communication": [
                 f"{format_seconds(self.communication_seconds)} for {sent}" if self.collectives else "none",
                 *(
@@ -389,30 +403,34 @@ def priced(
     placed: Placement,
     kernels: Mapping[str, Any] | None = None,
     model_flops: float | None = None,
+    options: Options | None = None,
 ) -> Cost:
-    """The cost of one `finished` form of a prediction, whichever back end made it."""
+    """The cost of one `finished` form of a prediction, whichever back end made it. Other `options` only schedule it."""
+    options = options or finished.options
     listed = collectives(finished.partitioned.module)
     durations = Durations(kernels_of(finished), placed, listed, kernels)
     limit = memory_limit(placed.target, prediction.program.environment)
-    schedule, used = _scheduled(finished, durations, limit)
-    return Cost(placed, listed, schedule, used, durations.unpriced, limit, prediction, finished, model_flops)
+    schedule, used = _scheduled(finished, durations, options, limit)
+    return Cost(placed, listed, schedule, used, durations.unpriced, limit, prediction, finished, options, model_flops)
 
 
-def _scheduled(finished: Prediction, durations: Durations, limit: MemoryLimit) -> tuple[Schedule, Memory]:
+def _scheduled(
+    finished: Prediction, durations: Durations, options: Options, limit: MemoryLimit
+) -> tuple[Schedule, Memory]:
     """Overlap keeps values alive for longer. If that takes too much, XLA schedules again against a lower limit."""
-    schedule = Schedule(finished, durations)
+    schedule = Schedule(finished, durations, options)
     used = memory(finished, schedule.moments)
-    room = _room(finished, limit, used)
+    room = _room(options, limit, used)
     if used.temporary_bytes <= room or (least := memory(finished)).peak >= used.peak:
         return schedule, used
-    schedule = Schedule(finished, durations, slack=max(int(_SECOND_TRY * room) - least.temporary_bytes, 0))
+    schedule = Schedule(finished, durations, options, slack=max(int(_SECOND_TRY * room) - least.temporary_bytes, 0))
     used = memory(finished, schedule.moments)
     return schedule, used if used.temporary_bytes <= room else min(used, least, key=lambda each: each.peak)
 
 
-def _room(finished: Prediction, limit: MemoryLimit, used: Memory) -> int:
+def _room(options: Options, limit: MemoryLimit, used: Memory) -> int:
     """For temporaries."""
-    percent = finished.options.flags.xla_gpu_memory_limit_slop_factor if limit.card else 100
+    percent = options.flags.xla_gpu_memory_limit_slop_factor if limit.card else 100
     return limit.for_temporaries(used.fixed_bytes, percent)
 
 

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from spmdsim.compiler.options import Options
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost import chrome_trace
 from spmdsim.cost.asynchrony import asynchrony
@@ -55,10 +56,12 @@ class Schedule:
     With a `slack`, overlap may take only about so many bytes more than the order that needs least.
     """
 
-    def __init__(self, prediction: Prediction, durations: Durations, slack: int | None = None) -> None:
+    def __init__(
+        self, prediction: Prediction, durations: Durations, options: Options, slack: int | None = None
+    ) -> None:
         self._durations, self._slack = durations, slack
         self._main, self._graphs = kernels_of(prediction).module.main.body, kernels_of(prediction).graphs
-        self.asynchrony = asynchrony(durations.chip, prediction.options, durations.kinds)
+        self.asynchrony = asynchrony(durations.chip, options, durations.kinds)
         self._timed: dict[Block, _Timed] = {}
         for block, order in frugal_orders(prediction).items():
             self._timed[block] = self._time(block, order)
@@ -71,6 +74,10 @@ class Schedule:
     @property
     def exposed_seconds(self) -> float:
         return max(self.step_seconds - self.busy[COMPUTE], 0.0)
+
+    @property
+    def is_held_back(self) -> bool:
+        return self._slack is not None
 
     @property
     def moments(self) -> dict[Block, Moments]:
@@ -129,6 +136,30 @@ class Schedule:
             found = in_order(order, whole)
         busy[_SLOWDOWN] += sum(lost for k, lost in found.slowdowns.items() if k.stream == LINKS)  # type: ignore
         return _Timed(found, durations, bodies, busy, flops)
+
+    def computation_around(self, event: Event) -> tuple[float, float, float]:
+        """In one run of a collective's block: the seconds that it waits for, that are free to run beside it, and that
+        wait for it.
+        """
+        timed, launch = next(
+            (timed, kernel)
+            for timed in self._timed.values()
+            for kernel in timed.durations
+            if any(c is event.collectives[0] for c in self._durations.collectives(kernel))
+        )
+        earlier, later = {launch}, {launch}
+        for kernel in reversed(timed.durations):
+            earlier.update(kernel.needs if kernel in earlier else ())
+        for kernel in timed.durations:
+            later.update(() if later.isdisjoint(kernel.needs) else [kernel])
+        seconds = {
+            kernel: own + sum(times * self._timed[body].busy[COMPUTE] for body, times in timed.bodies.get(kernel, ()))
+            for kernel, own in timed.durations.items()
+            if kernel.stream == COMPUTE
+        }
+        parts = earlier, seconds.keys() - earlier - later, later
+        before, beside, after = (sum(seconds.get(kernel, 0.0) for kernel in part) for part in parts)
+        return before, beside, after
 
     def is_synchronous(self, batch: Sequence[Collective]) -> bool:
         return bool(batch) and batch[0].kind in self.asynchrony.synchronous

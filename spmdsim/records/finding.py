@@ -35,6 +35,7 @@ NAMES = (
     "f32-matmul",
     "misaligned-matmul",
     "copied-cache",
+    "exposed-collective",
 )
 
 

@@ -33,6 +33,7 @@ from spmdsim.records.source import Source
 from spmdsim.records.units import format_bytes, format_flops, format_seconds
 from spmdsim.search.findings import constraints, idioms, kernels, layout, loops, movement, results
 from spmdsim.search.findings.context import CheckContext, Occurrence
+from spmdsim.search.findings.overlap import exposed_collectives
 from spmdsim.search.findings.trials import Outcome, Trials
 
 Check = Callable[[CheckContext], Iterator[Occurrence]]
@@ -64,7 +65,7 @@ _ALLOWED = re.compile(r"#\s*spmdsim:\s*allow\s+([\w\-, ]+)")
 
 
 class Suspect(NamedTuple):
-    check: Check
+    check: Check | None
     group: list[Occurrence]
 
 
@@ -129,7 +130,8 @@ def verdicts(prediction: Prediction, skip: frozenset[str], placement: Placement)
     for verdict in sorted(upheld, key=lambda verdict: -verdict.outcome.worth):
         if not any(cures.by(better, verdict.suspect) or cures.by(verdict, better.suspect) for better in causes):
             causes.append(verdict)
-    return causes
+    hidden = exposed_collectives(prediction, trials.cost, (verdict.outcome for verdict in causes))
+    return causes + [Verdict(Suspect(None, [found]), outcome) for found, outcome in hidden]
 
 
 def _suspects(ctx: CheckContext) -> list[Suspect]:
@@ -155,7 +157,7 @@ class _Cures:
 
     def by(self, verdict: Verdict, suspect: Suspect) -> bool:
         after = verdict.outcome.after
-        if after is None:
+        if after is None or suspect.check is None:
             return _moved(suspect) > set() and _moved(suspect) <= _moved(verdict.suspect)
         if after not in self._contexts:
             self._contexts[after] = CheckContext(after, self._skip, self._chip)
