@@ -83,8 +83,9 @@ def _remedies(cost: Cost) -> Iterator[tuple[Exposure, _Settings]]:
 
 
 def _on_a_tpu(exposure: Exposure, options: Options) -> _Settings:
-    switches = ASYNC_ON_TPU.get(exposure.collectives[0].kind)
-    return {switches[0]: "true"} if switches and exposure.cause is Cause.SYNCHRONOUS else {}
+    """Only what the user has switched off. Whether a TPU could overlap more than its defaults do was not measured."""
+    switches = ASYNC_ON_TPU.get(exposure.collectives[0].kind, ()) if exposure.cause is Cause.SYNCHRONOUS else ()
+    return {name: "true" for name, _ in options.flags.others if name in switches}
 
 
 def _on_a_gpu(exposure: Exposure, options: Options) -> _Settings:

@@ -65,7 +65,7 @@ def flags_in(fix):
         (FSDP, "h100", {"xla_gpu_all_gather_combine_threshold_bytes": 2 << 30}, Cause.COMBINED, "all_gather_combine"),
         (FSDP, "h100", {"xla_gpu_memory_limit_slop_factor": 0}, Cause.MEMORY, "slop_factor"),
         (DATA_PARALLEL, "h100", {"xla_gpu_all_reduce_combine_threshold_bytes": 2 << 30}, Cause.COMBINED, "all_reduce"),
-        (DATA_PARALLEL, "tpu-v5e", {}, Cause.SYNCHRONOUS, "LIBTPU_INIT_ARGS"),
+        (FSDP, "tpu-v5e", {"xla_enable_async_all_gather": False}, Cause.SYNCHRONOUS, "async_all_gather=true"),
         (SMALL_SUMS, "h100", {"xla_gpu_all_reduce_combine_threshold_bytes": 256}, Cause.SMALL, "all_reduce_combine"),
         (SCANNED, "h100", {}, Cause.OPENS_ITERATION, 'Set jax_optimization_level to "O1".'),
         (SCANNED, "a100", {}, Cause.NO_SCHEDULER, 'Set jax_optimization_level to "O1".'),
@@ -96,6 +96,12 @@ def test_nothing_is_tried_for_what_is_hidden_or_cannot_be(monkeypatch, program, 
     monkeypatch.delattr(overlap, "_cost_under")
     plan = predicted(program, "h100", flags)
     assert [each.cause for each in plan.cost("h100").exposures] == causes
+    assert not plan.findings.only("exposed-collective")
+
+
+def test_a_tpus_own_synchronous_sums_are_explained_and_no_finding():
+    plan = predicted(DATA_PARALLEL, "tpu-v5e", {})
+    assert plan.cost("tpu-v5e").exposures[0].cause is Cause.SYNCHRONOUS
     assert not plan.findings.only("exposed-collective")
 
 
