@@ -8,7 +8,7 @@ Rows whose `use` is `fit` are fitted, and the error is given on the others. Only
 ops          single ops at random sizes, timed with jax.profiler under jax 0.11.2 on an H100 SXM and on an H200. Each
              line is JSON with the op's `name`, `module`, `chip` and `seconds`: its kernels' own time, or for loops,
              solvers and offloading the whole span. The H200's table leaves out the spans that waited for its slow host
-profiles     of whole programs on one H100, which give only the clock that it keeps under a long load
+profiles     of whole programs on one H100, which give only the load above which it lowers its clock
 collectives  `source, target, kind, group_size, bytes, microseconds, use`, from nccl-tests and XLA's table. The
              source `two-nodes` says that half of a group is on another node
 matmuls      `target, dtype, b, m, n, k, microseconds, use`, from XLA's table of matmuls
@@ -94,10 +94,10 @@ def fit_ops(rows: list[Row], matmuls: list[Row], profiles: list[Path]) -> str:
     samples["library"] += map(matmul_sample, own)  # Some of its f8 rows are quicker than the chip's peak.
     stages: list[tuple[list[Sample], Callable[[str], bool]]] = [
         (samples["plain"], lambda name: name in SHARED),
-        (samples["plain"] + samples["library"], lambda name: name not in (*SHARED, "sustained_clock")),
+        (samples["plain"] + samples["library"], lambda name: name not in (*SHARED, "sustained_duty")),
     ]
     whole = [each for path in profiles for each in samples_of(spmdsim.read_profile(path)._timed_work(chip), chip)]
-    stages.append((whole, "sustained_clock".__eq__))
+    stages.append((whole, "sustained_duty".__eq__))
     for stage, only in stages:
         figures |= fit_compute(chip, stage, only)
         chip = with_compute(chip, figures)

@@ -23,7 +23,7 @@ from spmdsim.cost.flops import flops
 from spmdsim.cost.kernels.accesses import stored_bytes
 from spmdsim.cost.kernels.graph import FEWEST_IN_A_COMMAND_BUFFER, Kernels
 from spmdsim.cost.kernels.kernel import HOST, LINKS, Kernel
-from spmdsim.cost.kernels.models import heated, tensor_seconds
+from spmdsim.cost.kernels.models import heated, load_of
 from spmdsim.cost.kernels.models.attention import Attention, Declared
 from spmdsim.cost.kernels.models.matmuls import Convolution, Matmul
 from spmdsim.cost.kernels.models.solvers import Fft, Solver
@@ -65,7 +65,7 @@ class Durations:
         if not isinstance(prices, Mapping | None) or not all(isinstance(name, str) for name in prices or ()):
             raise TargetError("kernels= maps the names of kernels to their prices, as in {'flash_*': 2e-3}.")
         self.placement = placement
-        self.chip = heated(placement.target, tensor_seconds(placement.target, kernels.works()))
+        self.chip = heated(placement.target, load_of(placement.target, kernels.works()))
         self.guesses: dict[str, None] = {}
         given = [(name, p if callable(p) else targets.price(p, name)) for name, p in (prices or {}).items()]
         self._prices = [*given, *self.chip.kernels]

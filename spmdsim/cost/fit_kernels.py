@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from spmdsim.cost.events import Event, seconds_by
-from spmdsim.cost.kernels.models import heated, tensor_seconds
+from spmdsim.cost.kernels.models import Load, heated, load_of
 from spmdsim.cost.kernels.models.work import Work
 from spmdsim.cost.targets import Target, merged
 from spmdsim.cost.targets.compute import Compute
@@ -37,7 +37,7 @@ class Sample(NamedTuple):
 
 def samples_of(kernels: Sequence[tuple[Event, Work]], start: Target) -> list[Sample]:
     """One for each distinct piece of work in a profile, which counts for its share of the time."""
-    multiplying = tensor_seconds(start, ((work, event.runs) for event, work in kernels))
+    load = load_of(start, ((work, event.runs) for event, work in kernels))
     alike: dict[Work, list[Event]] = defaultdict(list)
     for event, work in kernels:
         if work.family != Work.family:
@@ -45,13 +45,13 @@ def samples_of(kernels: Sequence[tuple[Event, Work]], start: Target) -> list[Sam
     totals = {work: sum(event.seconds * event.runs for event in events) for work, events in alike.items()}
     whole = sum(totals.values()) / _SAMPLES_IN_A_PROFILE
     return [
-        Sample(partial(_seconds, work, multiplying), total / sum(event.runs for event in alike[work]), total / whole)
+        Sample(partial(_seconds, work, load), total / sum(event.runs for event in alike[work]), total / whole)
         for work, total in totals.items()
     ]
 
 
-def _seconds(work: Work, multiplying: float, chip: Target) -> float:
-    return work.seconds(heated(chip, multiplying))
+def _seconds(work: Work, load: Load, chip: Target) -> float:
+    return work.seconds(heated(chip, load))
 
 
 def families_of(kernels: Sequence[tuple[Event, Work]]) -> list[str]:
@@ -75,7 +75,7 @@ def fit_compute(start: Target, samples: Sequence[Sample], only: Callable[[str], 
         return {}
     first = np.log([figures[path] for path in paths])
     weights = np.sqrt([sample.weight for sample in samples])
-    highest = [0 if any(name.endswith(("efficiency", "clock")) for name in path) else np.inf for path in paths]
+    highest = [0 if any(name.endswith(("efficiency", "duty")) for name in path) else np.inf for path in paths]
 
     def table(logarithms: np.ndarray) -> dict[str, Any]:
         return _table(dict(zip(paths, np.exp(logarithms).tolist())))
@@ -87,7 +87,8 @@ def fit_compute(start: Target, samples: Sequence[Sample], only: Callable[[str], 
 
     sparsity = np.vstack([np.column_stack([bearing[path] for path in paths]), np.eye(len(paths))])
     bounds = first - 6, np.maximum(np.minimum(first + 6, highest), first + 1e-9)
-    return table(least_squares(errors, first, bounds=bounds, jac_sparsity=sparsity, ftol=1e-5, max_nfev=60).x)
+    sparse = sparsity if len(paths) > 1 else None  # SciPy's sparse solver needs two unknowns.
+    return table(least_squares(errors, first, bounds=bounds, jac_sparsity=sparse, ftol=1e-5, max_nfev=60).x)
 
 
 def with_compute(target: Target, figures: Mapping[str, Any]) -> Target:

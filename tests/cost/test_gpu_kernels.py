@@ -164,3 +164,17 @@ def test_an_estimate_says_how_much_of_it_was_measured():
     assert (list(found.unmeasured), found.measured_share) == (["opaque kernels"], pytest.approx(0.5, rel=0.02))
     assert "not measured: opaque kernels 50%" in str(found)
     assert (cost(jnp.negative, x).measured_share, cost(jnp.negative, x, target="a100").measured_share) == (1, 0)
+
+
+def test_only_a_long_and_dense_run_of_matmuls_lowers_the_clock():
+    def each(count, between=lambda x: x):
+        def chain(x, w):
+            return lax.scan(lambda x, _: (between(x @ w), None), x, length=count)[0]
+
+        cost = spmdsim.predict(chain, *[jax.ShapeDtypeStruct((8192, 8192), "bfloat16")] * 2, platform="gpu").cost(
+            "h100"
+        )
+        return cost.by("family")["matmuls"] / count
+
+    assert 1.1 < each(1000) / each(2) < 1.25
+    assert each(1000, jnp.sort) < each(2)

@@ -21,7 +21,7 @@ from spmdsim.cost import targets
 from spmdsim.cost.durations import collective_seconds
 from spmdsim.cost.events import Event, seconds_by
 from spmdsim.cost.kernels.kernel import COMPUTE, LINKS
-from spmdsim.cost.kernels.models import heated, tensor_seconds
+from spmdsim.cost.kernels.models import heated, load_of
 from spmdsim.cost.kernels.models.work import Work
 from spmdsim.cost.targets import Target, TargetLike
 from spmdsim.cost.topology import place
@@ -145,7 +145,7 @@ class Profile:
 
     def _estimates(self, target: TargetLike) -> list[Event]:
         chip = self._chip(target)
-        chip = heated(chip, tensor_seconds(chip, ((work, event.runs) for event, work in self._timed if work)))
+        chip = heated(chip, load_of(chip, ((work, event.runs) for event, work in self._timed if work)))
         mesh, devices = self._reader.mesh, (self._module.partitions or 1) * (self._module.setting("replica_count") or 1)
         placed = place(list(mesh.shape.items()) if mesh and mesh.size == devices else [("devices", devices)], chip)
         seconds = (work.seconds(chip) if work else collective_seconds(e.collectives, placed) for e, work in self._timed)

@@ -9,7 +9,9 @@ The figures that they use are a target's `[compute]`, which `cost/fit_kernels.py
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from spmdsim.cost.kernels.matmul_shapes import is_dot, product_of
 from spmdsim.cost.kernels.models.attention import Attention, custom_kernel
@@ -39,13 +41,27 @@ def work_of(body: Body) -> Work:
     return fusion(body) if op.results else Work(widest_operand(op), body.traffic)
 
 
-def tensor_seconds(chip: Target, works: Iterable[tuple[Work, int]]) -> float:
-    """How long a step that does each work so many times would multiply for, at the chip's peaks."""
-    return sum(runs * work.flops / work.peak(chip) for work, runs in works if isinstance(work, Matmul | Attention))
+class Load(NamedTuple):
+    """How many `seconds` a step would multiply for at the chip's peaks, and their share of its kernels' time."""
+
+    seconds: float
+    duty: float
 
 
-def heated(chip: Target, multiplying: float) -> Target:
-    """The chip during a step with so many seconds of matmuls. At its limit of power it lowers its clock."""
-    clock = 1 - (1 - chip.compute.sustained_clock) * multiplying / (multiplying + _SECONDS_TO_HEAT)
+def load_of(chip: Target, works: Iterable[tuple[Work, int]]) -> Load:
+    """Of a step that does each work so many times."""
+    runs: Counter[Work] = Counter()
+    for work, times in works:
+        runs[work] += times
+    seconds = sum(n * work.flops / work.peak(chip) for work, n in runs.items() if isinstance(work, Matmul | Attention))
+    return Load(seconds, seconds and seconds / sum(n * work.seconds(chip) for work, n in runs.items()))
+
+
+def heated(chip: Target, load: Load) -> Target:
+    """The chip under that load. At its limit of power it lowers its clock, of which power goes as the cube."""
+    if load.duty <= chip.compute.sustained_duty:
+        return chip
+    drop = 1 - (chip.compute.sustained_duty / load.duty) ** (1 / 3)
+    clock = 1 - drop * load.seconds / (load.seconds + _SECONDS_TO_HEAT)
     flops = tuple((name, clock * rate) for name, rate in chip.flops)
     return dataclasses.replace(chip, flops=flops, vector_flops=clock * chip.vector_flops)
