@@ -15,6 +15,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -129,13 +130,21 @@ class Schedule:
                 inside.update({stream: times * seconds for stream, seconds in timed.busy.items()})
             occupies[kernel] = [stream for stream in (LINKS, HOST) if inside[stream]]
             busy.update(inside)
-        if self.asynchrony.hides_latency:
-            budget = None if self._slack is None else Budget(order, self._graphs[block].outputs, self._slack)
-            found = overlap(order, whole, occupies, self._durations.chip.slowdown, budget)
-        else:
-            found = in_order(order, whole)
+        found = self._overlap(block, order, whole, occupies) if self.asynchrony.hides_latency else in_order(order, whole)
         busy[_SLOWDOWN] += sum(lost for k, lost in found.slowdowns.items() if k.stream == LINKS)  # type: ignore
         return _Timed(found, durations, bodies, busy, flops)
+
+    def _overlap(
+        self, block: Block, order: list[Kernel], seconds: dict[Kernel, float], occupies: dict[Kernel, list[str]]
+    ) -> Overlap:
+        """XLA fixes the order, and with it the peak, without knowing that a collective slows the kernels beside it."""
+
+        def under(slowdown: float) -> Overlap:
+            budget = None if self._slack is None else Budget(order, self._graphs[block].outputs, self._slack)
+            return overlap(order, seconds, occupies, slowdown, budget)
+
+        found = under(self._durations.chip.slowdown)
+        return replace(found, moments=under(0.0).moments) if found.slowdowns else found
 
     def computation_around(self, event: Event) -> tuple[float, float, float]:
         """In one run of a collective's block: the seconds that it waits for, that are free to run beside it, and that
