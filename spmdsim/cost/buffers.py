@@ -9,7 +9,7 @@ kernel, an update, an all-reduce and a loop write over an operand that dies ther
 
 Some buffers are reserved. Arguments and results have theirs for the whole program, and a loop's carries while they
 hold a value. A result goes in a donated argument's buffer, and a new carry in the old one's, if the old value is dead
-by then. Otherwise it is made elsewhere and copied. Until a result is made, its buffer can hold temporaries, where XLA
+by then. Otherwise it is made elsewhere and copied, a result as soon as its home is free. Until a result is made, its buffer can hold temporaries, where XLA
 allows it.
 """
 
@@ -57,6 +57,7 @@ class Assignment:
         self.steps: list[Op] = []
         self.buffers: list[Buffer] = []
         self.last_reader: dict[Value, Op] = {}
+        self._last_use: dict[Value, int] = {}
         main = kernels.module.main.body
         arguments = {value: self._new(value) for value in main.args if value not in kernels.on_host}
         self.results = self._run_main(main, arguments, donated, lends_results)
@@ -90,7 +91,8 @@ class Assignment:
             made = self._new(value) if made is None or made in seen else made
             seen.add(made)
             if spare[made.size]:
-                self._move_into(spare[made.size].pop(), made)
+                self._move_into(home := spare[made.size].pop(), made)
+                made.last = min(made.last, max(home.last, self._last_use.get(made.values[-1][1], self._now)))
             else:
                 results.append(made)
         if lends_results:
@@ -111,7 +113,7 @@ class Assignment:
             now, op = self._now, kernel.ops[0]
             for value in (*kernel.reads, *kernel.writes):
                 uses[value] -= 1
-                self.last_reader[value] = op
+                self.last_reader[value], self._last_use[value] = op, now
                 if not uses[value] and value in owned:
                     owned.pop(value).last = now
         outputs = [owned.get(value) for value in graph.outputs]

@@ -43,3 +43,9 @@ def test_peeled_iterations_of_gradient_accumulation_hold_one_set_of_residuals():
     args = XY.arg((16, 512, 512), None, "y"), XY.arg((4, 32768, 512), None, "y")
     plan = spmdsim.predict(f, *args, platform="gpu", compiler_options={"optimization_level": "O1"})
     assert plan.cost("h100").peak_memory == pytest.approx(spmdsim.observe(plan, stage="final").peak_memory, rel=0.1)
+
+
+def test_results_that_cannot_be_written_in_place_are_copied_home_one_by_one():
+    f = jax.jit(lambda xs: [jnp.flip(x, 1) for x in xs], donate_argnums=0)
+    plan = spmdsim.predict(f, [XY.arg((8192, 4096), "x")] * 8, platform="gpu")
+    assert plan.cost("h100").peak_memory == pytest.approx(spmdsim.observe(plan, stage="final").peak_memory, rel=0.1)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 
@@ -238,3 +239,11 @@ def test_overlap_is_given_up_for_memory_and_the_step_pays_for_it():
     tight = plan.cost(roomy.target.limited_to(plan.memory.peak))
     assert tight.fits and tight.peak_memory < roomy.peak_memory
     assert tight.step_seconds > 1.1 * roomy.step_seconds
+
+
+def test_the_peak_does_not_depend_on_how_much_a_collective_slows_a_kernel():
+    args = on.arg((1 << 16, 4096), "x", dtype=BF16), [WEIGHT] * 8
+    plan = spmdsim.predict(jax.grad(lambda h, ws: layers(h, ws).astype("float32").sum(), 1), *args, platform="gpu")
+    slowed = plan.cost("h100")
+    free = plan.cost(dataclasses.replace(slowed.target, slowdown=0.0))
+    assert slowed.step_seconds > free.step_seconds and slowed.memory.timeline == free.memory.timeline
