@@ -48,6 +48,7 @@ def _fit_links(start: Target, logs: Sequence[Path]) -> dict[str, Any]:
 
     sized, timings = nccl_tests.machine_of(start, [row for path in logs for row in nccl_tests.rows_of(path)])
     fitted = fit.fit(sized, timings)
+    fit.check_possible(sized, fitted, timings)
     before, after = (fit.errors(target, timings) for target in (sized, fitted))
     worst = timings[after.argmax()]
     print(

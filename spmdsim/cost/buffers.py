@@ -9,8 +9,8 @@ kernel, an update, an all-reduce and a loop write over an operand that dies ther
 
 Some buffers are reserved. Arguments and results have theirs for the whole program, and a loop's carries while they
 hold a value. A result goes in a donated argument's buffer, and a new carry in the old one's, if the old value is dead
-by then. Otherwise it is made elsewhere and copied, a result as soon as its home is free. Until a result is made, its buffer can hold temporaries, where XLA
-allows it.
+by then. Otherwise it is made elsewhere and copied, a result as soon as its home is free. Until a result is made,
+its buffer can hold temporaries, where XLA allows it.
 """
 
 from __future__ import annotations

@@ -19,12 +19,15 @@ from scipy.optimize import least_squares
 from spmdsim.cost.targets.target import MEASURED_KINDS, Link, Target, TargetError
 from spmdsim.cost.timing import Pattern, pattern
 from spmdsim.cost.topology import place
+from spmdsim.records.units import format_bytes, format_seconds
 
 _PULL = 0.02
 _LEAST, _LONGEST = 1e-7, 0.5  # Seconds. The fit works on logarithms, so it cannot reach zero.
 _SMALL = 1 << 16  # The bytes of a collective that is all start-up.
 _LARGE, _WEIGHT_OF_LARGE = 1 << 28, 2  # A sweep has few such sizes, and a training step has little else.
 _MOST_GAIN = 2  # Of a switch that does the sums, or of a tree between two nodes.
+_MOST_SPEEDUP = 20  # Over the base's peak.
+_WORST_AT_THE_END = 0.5
 
 
 class Timing(NamedTuple):
@@ -51,6 +54,21 @@ def fit(start: Target, timings: Sequence[Timing]) -> Target:
     if between := [timing for timing in timings if timing.crosses_nodes]:
         fitted = _fit_link(fitted if inside else _with_quick_enough_nodes(fitted, between), "network", between)
     return fitted
+
+
+def check_possible(start: Target, fitted: Target, timings: Sequence[Timing]) -> None:
+    """Refuses a fit that misses the largest sizes, which a training step sends, or needs links that nobody has."""
+    pairs = (start.link, fitted.link), (start.network, fitted.network)
+    is_too_quick = any(old and new and new.bandwidth > _MOST_SPEEDUP * old.bandwidth for old, new in pairs)
+    largest = _largest(timings)
+    misses = np.where([timing.bytes >= _LARGE for timing in largest], errors(fitted, largest), 0)
+    if is_too_quick or misses.max() > _WORST_AT_THE_END:
+        kind, devices, _, size, seconds = largest[misses.argmax()]
+        raise TargetError(
+            f"No links like those of {start.name} do the {kind} of {format_bytes(int(size))} on {devices} GPUs in "
+            f"{format_seconds(seconds)} and also give the other times. Check that the logs are of one machine, with "
+            "times in microseconds, and start from that machine's chip."
+        )
 
 
 def errors(target: Target, timings: Sequence[Timing]) -> np.ndarray:

@@ -130,7 +130,9 @@ class Schedule:
                 inside.update({stream: times * seconds for stream, seconds in timed.busy.items()})
             occupies[kernel] = [stream for stream in (LINKS, HOST) if inside[stream]]
             busy.update(inside)
-        found = self._overlap(block, order, whole, occupies) if self.asynchrony.hides_latency else in_order(order, whole)
+        found = (
+            self._overlap(block, order, whole, occupies) if self.asynchrony.hides_latency else in_order(order, whole)
+        )
         busy[_SLOWDOWN] += sum(lost for k, lost in found.slowdowns.items() if k.stream == LINKS)  # type: ignore
         return _Timed(found, durations, bodies, busy, flops)
 

@@ -109,6 +109,14 @@ def test_the_usual_sweep_is_fitted_at_its_large_end(fitted, base, hosts, per_hos
         assert priced(target, kind, hosts * per_host, size) == pytest.approx(times[size], rel=error)
 
 
+@pytest.mark.parametrize(("hosts", "kind"), [(1, "all_gather"), (2, "all_reduce")])
+def test_times_that_no_links_could_give_are_refused(tmp_path, capsys, hosts, kind):
+    (tmp_path / "run.txt").write_text(sweep(hosts, 8, 400e12, kind)[0])
+    assert main(["fit-target", "h100", str(tmp_path / "run.txt")]) == 2
+    said = capsys.readouterr()
+    assert "in microseconds" in said.err and not said.out
+
+
 def test_a_slow_network_is_slow_for_other_kinds_and_more_nodes(fitted):
     target = fitted("h100", sweep(2, 8, 90e9)[0])
     assert priced(target, "all_gather", 128, 8e9) == pytest.approx(8e9 / 90e9, rel=0.06)

@@ -111,6 +111,8 @@ def test_the_corrections_of_format_1_are_taken_out(tmp_path):
         ("memory = 4e9", "memory = 80", "in bytes, seconds"),
         ("latency = 0", "latency = 5", "in bytes, seconds"),
         ("latency = 0", "latency = 0\nefficiency = 80", "a share is as in"),
+        ("latency = 0", "latency = 0\n[compute]\nmatmul_efficiency = 80", "a share is as in"),
+        ("latency = 0", "latency = 0\n[compute]\nstartup = 5", "in bytes, seconds"),
         ("latency = 0", "", "missing required field `latency`"),
         ("[8]", "[0]", "not the shape"),
         ("[8]", "[4]", "no network between slices"),
