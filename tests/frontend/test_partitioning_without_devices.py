@@ -46,6 +46,11 @@ def test_cudnn_attention_needs_no_devices_in_a_shard_map_over_every_axis():
         spmdsim.predict(part, q, platform="gpu")
 
 
+def test_cudnn_attention_for_a_cpu_asks_for_the_platform():
+    with pytest.raises(spmdsim.InputError, match='platform="gpu"'):
+        spmdsim.predict(attention, abstract_queries(2, 4))
+
+
 def test_a_callback_beside_cudnn_attention_still_needs_devices():
     with pytest.raises(spmdsim.InputError, match="AbstractMesh cannot be used"):
         spmdsim.predict(lambda q: jax.pure_callback(abs, q, attention(q)), abstract_queries(2, 4), platform="gpu")
