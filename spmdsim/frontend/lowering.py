@@ -127,9 +127,9 @@ def _blaming_the_function(function: Any) -> Iterator[None]:
         raise
     except Exception as error:
         name = getattr(function, "__name__", None) or getattr(function, "fun_name", "the function")
-        raise InputError(
-            f"JAX could not lower {name} with these arguments. {type(error).__name__}: {str(error).strip()[:1500]}"
-        ) from error
+        cause = f"{type(error).__name__}: {str(error).strip()[:1500]}"
+        advice = ' Predict with platform="gpu", which needs no card.' if "cuDNN is not detected" in cause else ""
+        raise InputError(f"JAX could not lower {name} with these arguments. {cause}{advice}") from error
 
 
 def from_traced(traced: jax.stages.Traced, platform: str | None) -> Program:

@@ -48,7 +48,7 @@ def test_cudnn_attention_needs_no_devices_in_a_shard_map_over_every_axis():
 
 def test_cudnn_attention_for_a_cpu_asks_for_the_platform():
     with pytest.raises(spmdsim.InputError, match='platform="gpu"'):
-        spmdsim.predict(attention, abstract_queries(2, 4))
+        spmdsim.predict(attention, abstract_queries(3, 4))  # A shape that JAX has not traced for a GPU.
 
 
 def test_a_callback_beside_cudnn_attention_still_needs_devices():

@@ -66,11 +66,9 @@ def _ask(ctx: Context, op: Op, args: Sequence[Sharded], partitioner: Partitioner
         raise
     except Exception as error:
         given = " -> ".join(", ".join(map(repr, values)) for values in (op.operands, op.results))
-        is_foreign = "not found for platform" in str(error)
-        advice = 'Name its platform, as in platform="gpu"' if is_foreign else "Change the shardings or the function"
         raise InputError(
             f"The partition function of the custom_partitioning at {op.loc.source} failed for {given}, as it would "
-            f"when XLA compiles. {advice}. {type(error).__name__}: {str(error)[:1000]}"
+            f"when XLA compiles. Change the shardings or the function. {type(error).__name__}: {str(error)[:1000]}"
         ) from error
 
 
