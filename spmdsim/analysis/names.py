@@ -17,6 +17,7 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.ir import Module, Op, Value
 from spmdsim.records.source import Frame, Source
 
+REF = "the ref in"
 _NUMBER = re.compile(r"(\d{1,9})")
 _WORD = re.compile(r"(\d{1,9}|[^\W\d]+)")
 
@@ -30,7 +31,10 @@ def argument_names(prediction: Prediction) -> list[str]:
 def result_names(prediction: Prediction) -> list[str]:
     main = prediction.program.module.main
     paths = [attrs.get("jax.result_info") for attrs in main.result_attrs] or [None] * len(main.body.returns)
-    return [path or f"result {index}" for index, path in enumerate(paths)]
+    aliases = zip((attrs.get("tf.aliasing_output") for attrs in main.arg_attrs), argument_names(prediction))
+    # JAX returns the last value of each ref that it was given, under an empty path.
+    refs = {index: f"{REF} {name}" for index, name in aliases if index is not None and paths[index] == ""}
+    return [path or refs.get(index, f"result {index}") for index, path in enumerate(paths)]
 
 
 def fold_numbers(name: str) -> str:

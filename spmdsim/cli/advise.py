@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 
+from spmdsim._util import limits
 from spmdsim.cli import common
+from spmdsim.frontend.script import DEFAULT_DEVICES
 from spmdsim.sharding.parse import parse_mesh
 
 
@@ -26,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     mesh = None if options.mesh is None else parse_mesh(options.mesh).shape
     limit = common.memory_limit(options)
-    subject, args = common.load_subject(options.program, None, options.platform, options.target)
+    wanted = options.devices or (mesh and math.prod(mesh.values()))
+    given = wanted if wanted and DEFAULT_DEVICES < wanted <= limits.HOST_DEVICES else None
+    subject, args = common.load_subject(options.program, given, options.platform, options.target)
     plan = common.predict_subject(subject, args, options)
     from spmdsim.choosing import advise  # It imports jax, which a script must be the first to do.
 

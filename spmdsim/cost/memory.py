@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from spmdsim._util.positions import first_positions
 from spmdsim.analysis.names import argument_names
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.cost.buffers import Assignment
+from spmdsim.cost.buffers import Assignment, Buffer
 from spmdsim.cost.events import line_of
 from spmdsim.cost.kernels.fusion import is_relabelling
 from spmdsim.cost.kernels.graph import Kernels, kernels_of
@@ -86,9 +87,7 @@ class Memory:
         arguments = kernels_of(self._prediction).module.main.body.args
         names = dict(zip(arguments, argument_names(self._prediction), strict=True))
         results, found = set(self._assignment.results), []
-        for buffer in self._assignment.buffers:
-            if not buffer.first <= self._step <= buffer.last or any(self._step in pause for pause in buffer.pauses):
-                continue
+        for buffer in self._in_use():
             if (value := buffer.values[0][1]) in names:
                 found.append(LiveValue(names[value], repr(value), buffer.size, Source(), ARGUMENT))
             elif buffer in results:
@@ -98,6 +97,17 @@ class Memory:
                 role = _role(value, self._assignment.last_reader.get(value))
                 found.append(_described(value, buffer.size, names, role))
         return tuple(sorted([*found, *_beside(self._prediction.program)], key=lambda live: -live.bytes))
+
+    def holders(self) -> Iterator[tuple[int | None, Op | None, int]]:
+        """For each buffer at the peak: the position of its argument or else the op that fills it, and its bytes."""
+        arguments = first_positions(kernels_of(self._prediction).module.main.body.args)
+        for buffer in self._in_use():
+            yield arguments.get(buffer.values[0][1]), _maker(buffer.value_at(self._step)), buffer.size
+
+    def _in_use(self) -> Iterator[Buffer]:
+        for buffer in self._assignment.buffers:
+            if buffer.first <= self._step <= buffer.last and not any(self._step in pause for pause in buffer.pauses):
+                yield buffer
 
     def by(self, key: str) -> dict[str, int]:
         """The bytes at the peak for each "role", "line" or "scope", most first."""

@@ -101,6 +101,12 @@ class Schedule:
                 found.append(Loop(start, each, iterations, kernel.op.loc.source))
         return tuple(sorted(found, key=lambda loop: loop.start))
 
+    def computing(self) -> Iterator[tuple[Op, float]]:
+        """The op in which each kernel of the compute stream ends, with the time of all its runs."""
+        for timed, kernel, _, runs in self._walk(self._main, 0.0, 1):
+            if kernel.stream == COMPUTE:
+                yield kernel.op, timed.durations[kernel] * runs
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Chrome trace, which ui.perfetto.dev opens. No other kind of file is replaced."""
         chrome_trace.save(self.events, self.loops, path)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from spmdsim.ir.attrs import NO_ATTRS
+from spmdsim.ir.attrs import NO_ATTRS, Attrs
 from spmdsim.ir.nodes import Block, Module, Op, Partitioner, Value
 from spmdsim.ir.syntax import SYMBOL, unquote
 from spmdsim.sharding.groups import Groups
@@ -174,3 +174,8 @@ def group_mode(collective: Op) -> Mode:
     if collective.name not in ("all_gather", "all_reduce", "reduce_scatter"):
         return "cross_partition"
     return "flattened_ids" if collective.attrs.get("use_global_device_ids") else "cross_replica_and_partition"
+
+
+def is_donated(attrs: Attrs) -> bool:
+    """For the attributes of an entry function's argument."""
+    return bool(attrs.get("jax.buffer_donor")) or "tf.aliasing_output" in attrs

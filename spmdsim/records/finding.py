@@ -36,6 +36,12 @@ NAMES = (
     "misaligned-matmul",
     "copied-cache",
     "exposed-collective",
+    "costly-sharding",
+    "changed-state",
+    "not-donated",
+    "no-rule",
+    "cut-across-shards",
+    "one-by-one",
 )
 
 
@@ -66,6 +72,7 @@ class Finding:
     seconds_saved: float = 0.0
     memory_saved: int = 0
     saving: str = ""
+    _cures: tuple[str, ...] = ()  # The names of the findings that were left out because its fix removes them too.
 
     @property
     def id(self) -> str:
@@ -93,19 +100,25 @@ class Finding:
 
 
 class Findings(tuple[Finding, ...]):
-    """Findings, worst first."""
+    """Findings, worst first. `needs` has a line on each other part that is a tenth of the step or of the peak."""
 
-    __slots__ = ()
+    needs: tuple[str, ...] = ()
+    _chip = ""
+
+    def with_needs(self, needs: Iterable[str], chip: str) -> Findings:
+        copy = Findings(self)
+        copy.needs, copy._chip = tuple(needs), chip
+        return copy
 
     def allow(self, *patterns: str) -> Findings:
         """Without those that match: `findings.allow("padding", "round-trip@model.py:12")`."""
         check_patterns(patterns)
-        return Findings(f for f in self if not any(map(f.matches, patterns)))
+        return Findings(f for f in self if not any(map(f.matches, patterns))).with_needs(self.needs, self._chip)
 
     def only(self, *patterns: str) -> Findings:
-        """Just those that match."""
+        """Just those that match, or whose fix removes waste of such a name."""
         check_patterns(patterns)
-        return Findings(f for f in self if any(map(f.matches, patterns)))
+        return Findings(f for f in self if any(f.matches(pattern) or pattern in f._cures for pattern in patterns))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | tuple) and tuple(self) == tuple(other)
@@ -116,7 +129,9 @@ class Findings(tuple[Finding, ...]):
     __hash__ = tuple.__hash__
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(repr, self)) or "No findings."
+        told = "\n\n".join(map(repr, self)) or "No findings."
+        rest = "".join(f"\n{line}" for need in self.needs for line in _wrapped(need, "  "))
+        return printable(f"{told}\n\nWhat else is large on {self._chip}:{rest}") if rest else told
 
 
 def check_patterns(patterns: Iterable[str]) -> None:
@@ -126,8 +141,8 @@ def check_patterns(patterns: Iterable[str]) -> None:
             raise InputError(f"No finding is called {pattern!r}. Choose from {', '.join(NAMES)} or any.")
 
 
-def _wrapped(paragraph: str) -> list[str]:
+def _wrapped(paragraph: str, hanging: str = "") -> list[str]:
     """Prose is wrapped. Lines after the first are code, and are left whole."""
     prose, *code = paragraph.split("\n")
-    lines = textwrap.wrap(prose, 96, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(prose, 96, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
     return [*(f"  {line}" for line in lines), *(f"      {line}" for line in code)]

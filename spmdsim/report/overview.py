@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from spmdsim.analysis.names import place, place_key
 from spmdsim.cost.estimate import Cost
-from spmdsim.cost.events import Event
+from spmdsim.cost.events import Event, line_of
 from spmdsim.records.collective import Collective
 from spmdsim.records.finding import Finding, Findings
 from spmdsim.records.source import Source
@@ -143,17 +143,21 @@ def _kind_of(event: Event) -> str:
 
 def best(cost: Cost, found: Findings) -> Finding | None:
     """The one that saves most memory if the step does not fit, and else most time."""
-    return max(found, key=lambda f: (0 if cost.fits else f.memory_saved, f.seconds_saved), default=None)
+    helpful = (f for f in found if cost.fits or f.memory_saved > _NEGLIGIBLE * cost.peak_memory)
+    return max(helpful, key=lambda f: (0 if cost.fits else f.memory_saved, f.seconds_saved), default=None)
 
 
 def _change(cost: Cost, found: Findings) -> Fact:
     if (finding := best(cost, found)) is None:
-        return Fact("change", "none to suggest. spmdsim sweep compares other meshes and batches")
+        what = "none to suggest" if cost.fits else "To fit, use more devices, a smaller batch or more jax.checkpoint"
+        return Fact("change", f"{what}. spmdsim sweep compares other meshes and batches")
     savings = {
         "the step": finding.seconds_saved / (cost.step_seconds or 1),
         "the peak": finding.memory_saved / (cost.peak_memory or 1),
     }
     gains = " and ".join(f"{share:.0%} of {what}" for what, share in savings.items() if share >= _NEGLIGIBLE)
     first = re.split(r"(?<=[a-z)][.:])\s", finding.fix, maxsplit=1)[0].rstrip(".:")
+    if not finding.argument and finding.source.stack and not re.search(r"\w:\d", first):
+        first = f"At {line_of(finding.source)}: {first[0].lower()}{first[1:]}"
     gain = f". That saves {'' if finding.tried else 'up to '}{gains}" if gains else ""
     return Fact("change", first + gain, DOUBTFUL)

@@ -1,7 +1,8 @@
-"""The answer on one screen of a terminal: the facts of `overview`, the dearest lines, and the findings."""
+"""The answer on one screen of a terminal: the facts of `overview`, the dearest lines, the findings and the needs."""
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from spmdsim.report import overview
 
 WIDTH = 98  # A watch indents it by two.
 _LINES, _NOTES, _NAMED = 7, 2, 3
-_ROOM_FOR_FINDINGS = 14
+_ROOM = 17  # Lines for the findings, the needs and the caveats.
 _LONGEST_PLACE = 32
 _NOTHING = 1e-3
 _LEGEND = "Each row is a line of your code, over all layers. It waits when nothing hides its collectives."
@@ -33,11 +34,15 @@ def screen(cost: Cost, found: Findings, skip: frozenset[str], *, full: bool) -> 
     if not full and len(notes) > _NOTES + 1:
         notes[_NOTES:] = [f"... and {len(notes) - _NOTES} more caveats."]
     best = overview.best(cost, found)
+    caveats = "\n".join(_wrapped(note, "", "  ") for note in notes)
+    room = math.inf if full else _ROOM - _height(caveats)
+    told = list(_findings(sorted(found, key=lambda finding: finding is not best), room))
     sections = [
         opening(cost, found),
         "\n".join(_table(dear, cost.step_seconds, len(dear) if full else _LINES)),
-        *_findings(sorted(found, key=lambda finding: finding is not best), full),
-        "\n".join(_wrapped(note, "", "  ") for note in notes),
+        *told,
+        _needs(found.needs, room - 1 - sum(map(_height, told))),
+        caveats,
         _machine(cost),
     ]
     return printable("\n\n".join(filter(None, sections)))
@@ -82,20 +87,35 @@ def _cut(row: str) -> str:
     return row if len(row) <= WIDTH else f"{row[: WIDTH - 1]}…"
 
 
-def _findings(found: Iterable[Finding], full: bool) -> Iterator[str]:
+def _findings(found: Iterable[Finding], room: float) -> Iterator[str]:
     """The first is always told whole. Once the room is used up, each gets a line."""
-    room, brief = _ROOM_FOR_FINDINGS, []
+    brief = []
     for rank, finding in enumerate(found):
         heading, _, body = f"! {finding}".partition("\n")
         told = f"{_place(heading, WIDTH)}\n{body}"
-        room -= told.count("\n") + 2
-        if full or rank == 0 or room >= 0:
+        room -= _height(told)
+        if rank == 0 or room >= 0:
             yield told
         else:
             brief.append(_cut(f"{_place(heading, WIDTH // 2)}: {finding.cost}"))
     if len(brief) > _NAMED + 1:
         brief[_NAMED:] = [f"... and {len(brief) - _NAMED} more findings."]
     yield "\n".join(brief)
+
+
+def _needs(needs: Iterable[str], room: float) -> str:
+    """As many as the findings have left room for."""
+    lines = ["What else is large:"]
+    for need in needs:
+        if len(more := [*lines, *_wrapped(need, "  ", "    ").splitlines()]) > room:
+            break
+        lines = more
+    return "\n".join(lines) if len(lines) > 1 else ""
+
+
+def _height(section: str) -> int:
+    """With the empty line after it."""
+    return len(section.splitlines()) + 1 if section else 0
 
 
 def _wrapped(text: str, label: str, indent: str | None = None) -> str:

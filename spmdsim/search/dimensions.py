@@ -16,23 +16,29 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
 
+from spmdsim._util.disjoint_sets import DisjointSets
 from spmdsim.analysis.names import argument_names, fold_numbers
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.compiler.propagation.rules import rule_of
+from spmdsim.compiler.propagation.factors import identity
+from spmdsim.compiler.propagation.rounds import PASSES_THROUGH
+from spmdsim.compiler.propagation.rules import link_of
+from spmdsim.compiler.propagation.step import Link, link
 from spmdsim.cost.flops import flops
-from spmdsim.ir import Op, Value
+from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.dataflow import Users, edges, users
-from spmdsim.ir.ops import MATMULS
+from spmdsim.ir.loops import trip_count
+from spmdsim.ir.ops import ELEMENTWISE, MATMULS, WITH_BODY
 
-Dimension = Hashable
+Dimension = int
 Scheme = frozenset[Dimension]
 At = tuple[Value, int]
 """A value and one of its dimensions."""
-_MOST_SCHEMES = 6
+_MOST_SCHEMES = 8
 _FURTHEST_BACK = 400
+_MOST_IN_A_LAYER = 8  # Weights of one type whose names differ only in a number.
+_KEEPS_CONSTANT = ELEMENTWISE | {"constant", "iota", "broadcast_in_dim", "reshape", "slice", "transpose", "pad"}
 
 
 def names_at(value: Value, dim: int) -> tuple[str, ...]:
@@ -46,6 +52,8 @@ class Dimensions:
 
     def __init__(self, prediction: Prediction) -> None:
         self._prediction, self._body = prediction, prediction.annotated.module.main.body
+        self._behaviours = prediction.options.behaviours
+        self._links: dict[Hashable, Link | None] = {}
 
     # One step
 
@@ -68,19 +76,17 @@ class Dimensions:
                     back[target].append(source)
         return onwards, back
 
-    def _factors(self, op: Op) -> Iterator[tuple[int, int, int | None, int]]:
-        """For each dimension of each of the op's tensors: its major factor of a size above 1, and its minor one."""
-        if op.name == "sdy.reshard":
-            yield from ((tensor, dim, dim, dim) for tensor in (0, 1) for dim in range(op.result.type.rank))
-        elif rule := rule_of(op, self._prediction.options.behaviours):
-            for tensor, dims in enumerate(rule.tensors):
-                for dim, factors in enumerate(dims):
-                    major = next((f for f in factors if rule.factors[f].size > 1), None)
-                    yield tensor, dim, None if major is None or rule.factors[major].blocked else major, factors[-1]
+    def link(self, op: Op) -> Link | None:
+        """How shardings cross an op. It is worked out once for all ops like it."""
+        key = op.name, op.attrs, *[value.type for value in (*op.operands, *op.results)]
+        if key not in self._links:
+            is_plain = op.name == "sdy.reshard"
+            self._links[key] = handing_on(op.result.shape) if is_plain else link_of(op, self._behaviours)
+        return self._links[key]
 
     def across(self, op: Op, tensor: int, dim: int) -> dict[int, int]:
         """Where else a dimension is among the op's tensors, which are its operands and then its results."""
-        factors = list(self._factors(op))
+        factors = _factors(self.link(op))
         wanted = next((major for *at, major, _ in factors if at == [tensor, dim]), None)
         return {
             other: index for other, index, *ends in factors if other != tensor and wanted is not None and wanted in ends
@@ -90,12 +96,16 @@ class Dimensions:
 
     def last_split(self, value: Value, dim: int, axis: str) -> At | None:
         """The nearest value that this one is made from in which `axis` still splits the dimension."""
-        reached = _reached((value, dim), self._earlier, lambda at: True)
+        reached = _reached([(value, dim)], self._earlier, lambda at: True)
         return next((at for at in itertools.islice(reached, _FURTHEST_BACK) if axis in names_at(*at)), None)
 
     def onwards_without(self, value: Value, dim: int, axis: str) -> list[At]:
         """The dimension here and in all that is made from it, as far as `axis` stays off it. Nearest first."""
-        return list(_reached((value, dim), self._later, lambda at: axis not in names_at(*at)))
+        return list(_reached([(value, dim)], self._later, lambda at: axis not in names_at(*at)))
+
+    def onwards(self, starts: Iterable[At]) -> set[Value]:
+        """All the values to which these dimensions are handed on."""
+        return {value for value, _ in _reached(list(starts), self._later, lambda at: True)}
 
     def _earlier(self, value: Value, dim: int) -> Iterator[At]:
         if op := value.op:
@@ -114,41 +124,67 @@ class Dimensions:
     # The whole program
 
     @cached_property
-    def _constants(self) -> set[Value]:
+    def constants(self) -> set[Value]:
         """One array of zeros may be shared by ops that have nothing in common."""
         found: set[Value] = set()
         for op in self._body.walk():
-            if not op.regions and found.issuperset(op.operands):
+            if not op.regions and found.issuperset(op.operands) and op.name in _KEEPS_CONSTANT:
                 found.update(op.results)
         return found
 
     @cached_property
-    def _ops(self) -> list[Op]:
-        return [op for op in self._body.walk() if self._constants.isdisjoint(op.results)]
+    def runs(self) -> dict[Op, int]:
+        """The ops outside manual regions, each with the number of times that it runs."""
+        return dict(ops_with_runs(self._body))
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Those of them that depend on an argument."""
+        return [op for op in self.runs if self.constants.isdisjoint(op.results)]
 
     @cached_property
     def matmuls(self) -> list[Op]:
-        return [op for op in self._ops if op.name in MATMULS]
+        return [op for op in self.ops if op.name in MATMULS]
 
     @cached_property
-    def _sets(self) -> Any:
-        from networkx.utils import UnionFind
+    def trains(self) -> bool:
+        """Whether the program has a backward pass."""
+        return any(op.loc.source.phase == "backward" for op in self.matmuls or self.ops)
 
-        sets = UnionFind()
-        for op in self._ops:
-            values, alike = (*op.operands, *op.results), defaultdict(list)
-            for tensor, dim, major, _ in self._factors(op):
-                if major is not None and values[tensor] not in self._constants:
-                    alike[major].append((values[tensor], dim))
-            for places in alike.values():
-                sets.union(*places)
+    @cached_property
+    def _named(self) -> _Names:
+        names, constants = _Names(), self.constants
+        for op in self.ops:
+            if op.name in ELEMENTWISE:  # Only quicker.
+                if shape := op.result.shape:
+                    names.equate([*(v for v in op.operands if v.shape == shape and v not in constants), op.result])
+                continue
+            values, first = (*op.operands, *op.results), dict[int, int]()
+            for tensor, dim, major, _ in _factors(self.link(op)):
+                if major is not None and values[tensor] not in constants:
+                    name = names.first_of(values[tensor])[dim]
+                    names.sets.union(first.setdefault(major, name), name)
         for source, targets in self._handed[0].items():
-            _equate(sets, [value for value in (source, *targets) if value not in self._constants])
-        _join_layers(sets, argument_names(self._prediction), self._body.args)
-        return sets
+            names.equate([value for value in (*targets, source) if value not in constants] or [source])
+        _join_layers(names, argument_names(self._prediction), self._body.args)
+        return names
 
     def of(self, value: Value) -> tuple[Dimension, ...]:
-        return tuple(self._sets[value, dim] for dim in range(value.type.rank))
+        return self._named.of(value)
+
+    @cached_property
+    def batches(self) -> set[Dimension]:
+        """Those along which activations run, and no weight: the batch and the sequence.
+
+        Of a matmul's two operands, the weight is the one whose dimensions all belong to one argument.
+        """
+        given = {frozenset(self.of(argument)) for argument in self._body.args}
+        forward = [op for op in self.matmuls if op.loc.source.phase == "forward"]
+        of_weights: set[Dimension] = set()
+        for op in forward:
+            sides = [{d for d, size in zip(self.of(v), v.shape) if size > 1} for v in reversed(op.operands[:2])]
+            of_weights.update(next((side for side in sides if any(side <= each for each in given)), ()))
+        return {d for op in forward for d in self.sizes_in(op)} - of_weights
 
     def sizes_in(self, op: Op) -> dict[Dimension, int]:
         """The dimensions that meet in an op."""
@@ -160,7 +196,7 @@ class Dimensions:
         """Each of the busiest dimensions with all that can join it. A program with no matmul is judged by every op."""
         work: Counter[Dimension] = Counter()
         rivals: dict[Dimension, set[Dimension]] = defaultdict(set)
-        for op in self.matmuls or self._ops:
+        for op in self.matmuls or self.ops:
             together = self.sizes_in(op)
             for dimension in together:
                 work[dimension] += int(flops(op)) + sum(result.type.size for result in op.results)
@@ -177,8 +213,10 @@ class Dimensions:
         return list(found)[:_MOST_SCHEMES]
 
 
-def _reached(start: At, neighbours: Callable[[Value, int], Iterator[At]], passes: Callable[[At], bool]) -> Iterator[At]:
-    pending, seen = [start], {start}
+def _reached(
+    starts: list[At], neighbours: Callable[[Value, int], Iterator[At]], passes: Callable[[At], bool]
+) -> Iterator[At]:
+    pending, seen = starts, set(starts)
     for at in pending:
         yield at
         for other in neighbours(*at):
@@ -187,21 +225,66 @@ def _reached(start: At, neighbours: Callable[[Value, int], Iterator[At]], passes
                 pending.append(other)
 
 
-def _equate(sets: Any, values: list[Value]) -> None:
-    for dim in range(values[0].type.rank):
-        sets.union(*((value, dim) for value in values))
+def handing_on(shape: tuple[int, ...]) -> Link:
+    """The link between a value and a copy of it."""
+    return link(identity(shape), PASSES_THROUGH, True)
 
 
-def _join_layers(sets: Any, names: Iterable[str], arguments: Iterable[Value]) -> None:
+def ops_with_runs(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
+    """The ops outside manual regions, and how often each runs. A loop of unknown length counts once."""
+    for op in block.ops:
+        yield op, times
+        if op.name in WITH_BODY and op.name != "sdy.manual_computation":
+            iterations = trip_count(op) if op.name == "while" else None
+            for region in op.regions:
+                yield from ops_with_runs(region, times * (1 if iterations is None else iterations))
+
+
+@lru_cache(maxsize=4096)
+def _factors(link: Link | None) -> list[tuple[int, int, int | None, int]]:
+    """For each dimension of each of an op's tensors: its major factor of a size above 1, and its minor one."""
+    found = []
+    for tensor, dims in enumerate(link.rule.tensors) if link else ():
+        assert link
+        for dim, factors in enumerate(dims):
+            major = next((f for f in factors if link.rule.factors[f].size > 1), None)
+            is_crossed = major is not None and not link.rule.factors[major].blocked
+            found.append((tensor, dim, major if is_crossed else None, factors[-1]))
+    return found
+
+
+class _Names:
+    """Gives each dimension of each value a number, and keeps the `sets` of those that are the same."""
+
+    def __init__(self) -> None:
+        self.sets, self._first = DisjointSets(), dict[Value, tuple[int, ...]]()
+
+    def first_of(self, value: Value) -> tuple[int, ...]:
+        if value not in self._first:
+            self._first[value] = tuple([self.sets.new() for _ in value.shape])
+        return self._first[value]
+
+    def of(self, value: Value) -> tuple[int, ...]:
+        return tuple(map(self.sets.find, self.first_of(value)))
+
+    def equate(self, values: list[Value]) -> None:
+        first = self.first_of(values[0])
+        for value in values:
+            if (own := self._first.setdefault(value, first)) is not first:
+                for pair in zip(first, own):
+                    self.sets.union(*pair)
+
+
+def _join_layers(names: _Names, paths: Iterable[str], arguments: Iterable[Value]) -> None:
     """Square `w1` and `w2` look like two layers, but the columns of `w1` are the rows of `w2`, so they stay apart."""
 
     def are_crossed(a: Value, b: Value) -> bool:
-        return any(sets[a, i] == sets[b, j] for i, j in itertools.permutations(range(a.type.rank), 2))
+        return any(i != j and x == y for i, x in enumerate(names.of(a)) for j, y in enumerate(names.of(b)))
 
     models: dict[object, list[Value]] = defaultdict(list)
-    for name, argument in zip(names, arguments):
-        alike = models[fold_numbers(name), argument.type]
-        if model := next((model for model in alike if not are_crossed(model, argument)), None):
-            _equate(sets, [model, argument])
+    for path, argument in zip(paths, arguments):
+        alike = models[fold_numbers(path), argument.type]
+        if model := next((model for model in alike[:_MOST_IN_A_LAYER] if not are_crossed(model, argument)), None):
+            names.equate([model, argument])
         else:
             alike.append(argument)

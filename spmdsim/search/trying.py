@@ -13,7 +13,7 @@ from spmdsim._util.gc_pause import gc_paused
 from spmdsim.compiler.driver import predict_annotated
 from spmdsim.compiler.lineage import Lineage
 from spmdsim.compiler.prediction import Prediction
-from spmdsim.compiler.propagation import propagate, repropagate
+from spmdsim.compiler.propagation import Annotated, propagate, repropagate
 from spmdsim.compiler.simplify import gspmd
 from spmdsim.frontend.program import Program
 from spmdsim.search.editor import Editor
@@ -27,6 +27,12 @@ def edited_program(edit: Edit, prediction: Prediction) -> Program:
     if gspmd.CAVEAT in prediction.guesses:  # The module has Shardy's annotations by now, and would not get it again.
         program = dataclasses.replace(program, caveats=(*program.caveats, gspmd.CAVEAT))
     return program.with_module(module)
+
+
+def propagated_with(edit: Edit, prediction: Prediction) -> Annotated:
+    """Only the shardings that an edit leads to."""
+    module = Editor(edit, prediction, prediction.annotated.problem.module).module()
+    return propagate(module, prediction.options.behaviours)
 
 
 def predict_with(edit: Edit, prediction: Prediction, program: Program | None = None) -> Prediction:

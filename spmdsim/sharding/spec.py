@@ -40,3 +40,16 @@ def format_spec(spec: Spec) -> str:
 def shard_count(axes: Iterable[str], mesh: Mesh) -> int:
     """How many shards these axes cut a dimension into."""
     return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def divides(shape: Sequence[int], dims: Sequence[Sequence[str]], mesh: Mesh) -> bool:
+    """Whether these axes split each dimension evenly, as JAX demands of arguments and results."""
+    return all(size % shard_count(axes, mesh) == 0 for size, axes in zip(shape, dims))
+
+
+def dividing(spec: Spec, shape: Sequence[int], mesh: Mesh) -> Spec:
+    """Without the axes that would split a dimension unevenly."""
+    return make_spec(
+        [axis for end, axis in enumerate(axes, 1) if size % shard_count(axes[:end], mesh) == 0]
+        for axes, size in zip(spec_axes(spec), shape)
+    )

@@ -17,9 +17,9 @@ from spmdsim.records.units import format_bytes, format_seconds
 def many_mistakes():
     """Nine lines with a finding each, in a scope with a long name."""
     mesh = cases.mesh_of(x=8)
-    names = {"jax": jax, "whole": jax.NamedSharding(mesh, jax.P()), "rows": jax.NamedSharding(mesh, jax.P("x"))}
-    line = "    x = pin(pin(jax.numpy.tanh(x @ w), whole) @ w, rows)\n"
-    head = "pin = jax.lax.with_sharding_constraint\n@jax.named_scope('a_long_name/' * 9)\ndef f(w, x):\n"
+    names = {"jax": jax, "rows": jax.NamedSharding(mesh, jax.P("x"))}
+    line = "    x = jax.debug.callback(print, x) or jax.lax.with_sharding_constraint(x @ w, rows)\n"
+    head = "@jax.named_scope('a_long_name/' * 9)\ndef f(w, x):\n"
     exec(compile(f"{head}{line * 9}    return x", "model.py", "exec"), names)
     return spmdsim.predict(names["f"], cases.array(mesh, (4096, 4096)), cases.array(mesh, (65536, 4096), "x"))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from spmdsim.analysis.explain.inferred import origin_of_result
-from spmdsim.analysis.names import at_line, axes_of, constraints, result_names
+from spmdsim.analysis.names import REF, at_line, axes_of, constraints, result_names
 from spmdsim.analysis.op_names import constraint_called
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.ir import Op, Value
@@ -62,7 +62,8 @@ class Origins:
         elif cause.kind == "result" and cause.index is not None:
             if inferred := self._inferred(cause.index):
                 return f"from {inferred}"
-            origin = f"from the out_shardings of {self._results[cause.index]}"
+            name = self._results[cause.index]
+            origin = f"from {name}" if name.startswith(REF) else f"from the out_shardings of {name}"
         elif cause.kind == "constraint":
             origin = f"from {self._constraint(cause.source)}"
         else:

@@ -37,7 +37,7 @@ from spmdsim.cost.kernels.tiles import tiled_bytes
 from spmdsim.ir import Block, Op, Value
 from spmdsim.ir.copier import Copier
 from spmdsim.ir.loops import trip_count
-from spmdsim.ir.ops import LAUNCH, MATMULS, POINTWISE, WITH_BODY, callee
+from spmdsim.ir.ops import LAUNCH, MATMULS, POINTWISE, WITH_BODY, callee, is_donated
 from spmdsim.records.collective import KINDS
 
 FEWEST_IN_A_COMMAND_BUFFER = 5
@@ -111,7 +111,7 @@ def _donated(body: Block, prediction: Prediction) -> set[Value]:
     donated = set()
     for argument, attrs in zip(body.args, prediction.program.module.main.arg_attrs, strict=False):
         size = stored_bytes(argument.type)
-        if (attrs.get("jax.buffer_donor") or "tf.aliasing_output" in attrs) and takers[size]:
+        if is_donated(attrs) and takers[size]:
             takers[size] -= 1
             donated.add(argument)
     return donated

@@ -46,7 +46,12 @@ def answer(cost: Cost, found: Findings, numbers: Mapping[Op, int], places: Place
         )
         for line in overview.dearest_lines(cost, places.skip)
     ]
-    return {"facts": overview.facts(cost, found), "best": best and found.index(best), "lines": lines}
+    return {
+        "facts": overview.facts(cost, found),
+        "best": best and found.index(best),
+        "lines": lines,
+        "needs": found.needs,
+    }
 
 
 def comparison(before: Cost, after: Cost) -> dict[str, Any]:

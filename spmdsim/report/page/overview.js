@@ -50,5 +50,6 @@ function overviewView(section) {
   }
   if (overview?.lines.length) part("The dearest lines", ...dearestLines(overview.lines));
   if (data.findings.length) part("Findings", ...data.findings.slice(0, 3).map(findingCard), data.findings.length > 3 && findingLink(3, `${count(data.findings.length - 3)} more`));
+  if (overview?.needs.length) part("What else is large", el("ul", "", ...overview.needs.map((need) => el("li", "", need))));
   return () => section;
 }

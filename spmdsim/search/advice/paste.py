@@ -1,85 +1,173 @@
-"""A pytree of specs as Python to paste. Repeats are folded, since `jax.jit` takes a prefix of the pytree:
+"""Shardings as Python to paste. It needs nothing but the function's arguments, whatever pytrees those are.
 
-({'layers': [{'up': P(None, 'model'), 'down': P('model', None)}] * 32, 'norms': P()}, P('data', None))
+rules = {'up': P('fsdp', 'tp'), 'down': P('tp', 'fsdp')}
+in_specs = (by_path('state', state), P('fsdp', None))
+out_specs = (in_specs[0], P())
 """
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
-from spmdsim._util.terminal import one_line
+from spmdsim.analysis.names import argument_names, result_names
+from spmdsim.compiler.prediction import Prediction
+from spmdsim.search.paths import keys_of, rules_for
 from spmdsim.sharding.spec import Spec, format_spec
 
-_WIDTH = 100
+_WIDTH = 110
+_BY_PATH = """\
+def by_path(name, tree):
+    def spec(path, _):
+        path = f"/{name}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
+        return next((spec for rule, spec in rules.items() if fnmatch.fnmatchcase(path, f"*/{rule}")), P())
+    return jax.tree.map_with_path(spec, tree)"""
 
 
-Known = Mapping[tuple[Any, tuple[Spec, ...]], str]
+class Part(NamedTuple):
+    """A pytree's structure, with the position of each leaf among the module's arguments or results, if it has one."""
+
+    tree: Any
+    positions: tuple[int | None, ...]
+
+    @staticmethod
+    def of(nested: Any) -> Part:
+        leaves, tree = jax.tree.flatten(nested)
+        return Part(tree, tuple(leaves))
+
+    def children(self) -> list[Part]:
+        rest = iter(self.positions)
+        return [Part(child, tuple(itertools.islice(rest, child.num_leaves))) for child in self.tree.children()]
+
+    def paths(self) -> list[Any]:
+        return [path for path, _ in jax.tree.leaves_with_path(self.tree.unflatten(range(len(self.positions))))]
+
+    def specs(self, specs: Sequence[Spec]) -> tuple[Spec, ...]:
+        """What the program never reads is replicated."""
+        return tuple(() if at is None or not any(specs[at]) else specs[at] for at in self.positions)
 
 
-def literal(
-    tree: Any, specs: Sequence[Spec], name: str | Sequence[str], known: Known | None = None, indent: int = 0
-) -> str:
-    """`tree` is a PyTreeDef with a spec for each leaf. `name` is how the code calls it, or each of its children.
+class Code:
+    """`left_open` are the results for which it can only say None: those in a pytree that it has no way to build."""
 
-    `known` has the expressions for parts that are already written out.
+    def __init__(self, prediction: Prediction, arguments: Sequence[Spec], results: Sequence[Spec]) -> None:
+        self._arguments, self._results = arguments, results
+        self.left_open: set[int | None] = set()
+        self._by_path: dict[str, Spec | None] = {}
+        self._known: dict[tuple[Any, tuple[Spec, ...]], str] = {}
+        positional, keywords, returned = _parts(prediction)
+        texts = [self._argument(name, part, f"in_specs[{index}]") for index, (name, part) in enumerate(positional)]
+        self._lines = [_filled("in_specs = ", _bracketed("()", texts))]
+        if keywords:
+            texts = [f"{name!r}: {self._argument(name, part, f'kwarg_specs[{name!r}]')}" for name, part in keywords]
+            self._lines.append(_filled("kwarg_specs = ", _bracketed("{}", texts)) + "  # for jax.device_put")
+        self._lines.append(_filled("out_specs = ", self._result(returned)))
+
+    def lines(self) -> Iterator[str]:
+        if self._by_path:
+            yield "import fnmatch"
+            yield "rules = {  # The first that matches the end of an array's path counts. Other arrays are replicated."
+            yield from (f"    {rule!r}: {format_spec(spec or ())}," for rule, spec in rules_for(self._by_path).items())
+            yield "}"
+            yield _BY_PATH
+        yield from self._lines
+
+    def _argument(self, name: str, part: Part, written_as: str) -> str:
+        specs = part.specs(self._arguments)
+        if len(set(specs)) <= 1:
+            return format_spec(specs[0]) if specs else "None"
+        label = "/".join(keys_of(name))
+        for path, spec in zip(part.paths(), specs):
+            self._by_path[f"{label}/{jax.tree_util.keystr(path, simple=True, separator='/')}"] = spec or None
+        self._note(part, written_as)
+        return f"by_path({label!r}, {name})"
+
+    def _note(self, part: Part, written_as: str) -> None:
+        """A step's new state is laid out like its old, and a gradient like the weights inside that."""
+        self._known.setdefault((part.tree, part.specs(self._arguments)), written_as)
+        paths, start = part.paths(), 0
+        for child in part.children():
+            if len(set(child.specs(self._arguments))) > 1 and not isinstance(paths[start][0], _FLAT):
+                self._note(child, written_as + jax.tree_util.keystr(paths[start][:1]))
+            start += len(child.positions)
+
+    def _result(self, part: Part) -> str:
+        specs = part.specs(self._results)
+        if len(set(specs)) <= 1:
+            return format_spec(specs[0]) if specs else "None"
+        if (part.tree, specs) in self._known:
+            return self._known[part.tree, specs]
+        kind, keys = part.tree.node_data()
+        if kind not in (dict, list, tuple):
+            self.left_open.update(part.positions)
+            return "None"
+        texts = list(map(self._result, part.children()))
+        if kind is dict:
+            return _bracketed("{}", [f"{key!r}: {text}" for key, text in zip(keys, texts)])
+        brackets = "[]" if kind is list else "()"
+        return (
+            f"{_bracketed(brackets, texts[:1])} * {len(texts)}"
+            if len(texts) > 2 and len(set(texts)) == 1
+            else _bracketed(brackets, texts)
+        )
+
+
+_FLAT = jax.tree_util.FlattenedIndexKey
+
+
+def _parts(prediction: Prediction) -> tuple[list[tuple[str, Part]], list[tuple[str, Part]], Part]:
+    """The positional and the keyword arguments with their names, and the result.
+
+    A saved module has no pytrees, but it has the path of each array.
     """
-    texts = list(map(format_spec, specs))
-    if len(set(texts)) <= 1:
-        return texts[0] if texts else "None"
-    if known and (tree, tuple(specs)) in known:
-        return known[tree, tuple(specs)]
-    kind, keys = tree.node_data()
-    method, fields = _replaceable(kind, len(tree.children()))
-    if not method and kind not in (dict, list, tuple):
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree.unflatten(range(len(texts))))]
-        return f"jax.tree.structure({name}).unflatten({_bracketed('[]', texts, indent, paths)})"
-    keys = keys if kind is dict else range(len(tree.children()))
-    steps = [f".{field}" for field in fields] or [f"[{key!r}]" for key in keys]
-    names = [name + step for step in steps] if isinstance(name, str) else name
-    parts = [
-        literal(child, own, called, known, indent + 4) for (child, own), called in zip(_children(tree, specs), names)
-    ]
-    if method:
-        return f"{name}.{method}" + _bracketed("()", [f"{field}={part}" for field, part in zip(fields, parts)], indent)
-    if kind is dict:
-        return _bracketed("{}", [f"{key!r}: {part}" for key, part in zip(keys, parts)], indent)
-    brackets = "[]" if kind is list else "()"
-    if len(parts) > 1 and len(set(parts)) == 1:
-        return f"{_bracketed(brackets, parts[:1], indent)} * {len(parts)}"
-    return _bracketed(brackets, parts, indent, () if isinstance(name, str) else name)
+    convention, names = prediction.program.convention, argument_names(prediction)
+    position = {slot.leaf: index for index, slot in enumerate(convention.slots)}
+    args, kwargs = Part(convention.in_tree, tuple(map(position.get, range(convention.in_tree.num_leaves)))).children()
+    is_flat = all(jax.tree_util.treedef_is_leaf(child.tree) for child in args.children())
+    given = {at: keys_of(names[at]) for at in args.positions if at is not None}
+    if is_flat and any(len(keys) > 1 for keys in given.values()):
+        returned = {at: keys_of(result_names(prediction)[at])[1:] for at in convention.results}
+        roots = itertools.groupby(given, key=lambda at: given[at][0])
+        positional = [(root, Part.of(_nested({at: given[at][1:] for at in group}))) for root, group in roots]
+        return positional, [], Part.of(_nested(returned))
+    positional = [(_name(part, names) or f"args[{index}]", part) for index, part in enumerate(args.children())]
+    return (
+        positional,
+        list(zip(kwargs.tree.node_data()[1], kwargs.children())),
+        Part(convention.out_tree, convention.results),
+    )
 
 
-def _replaceable(kind: type, children: int) -> tuple[str, Sequence[str]]:
-    """For a named tuple, as in Optax, or a dataclass of Flax's: the method that copies it, and its fields."""
-    if fields := getattr(kind, "_fields", ()):
-        return "_replace", fields
-    if dataclasses.is_dataclass(kind) and hasattr(kind, "replace"):
-        fields = [field.name for field in dataclasses.fields(kind) if field.metadata.get("pytree_node", True)]
-    return ("replace", fields) if len(fields) == children else ("", ())
+def _name(part: Part, names: Sequence[str]) -> str:
+    """What the function calls an argument, from the name of any of its leaves."""
+    for path, at in zip(part.paths(), part.positions):
+        if at is not None and not names[at].startswith("argument "):
+            name, end = (re.sub(r"<flat index (\d+)>", r"\1", each) for each in (names[at], jax.tree_util.keystr(path)))
+            if name.endswith(end):
+                return name.removesuffix(end)
+    return ""
 
 
-def known_parts(tree: Any, specs: Sequence[Spec], name: str) -> Known:
-    """The children of a tuple that has been written out as `name`. A step's new state is laid out like its old."""
-    return {child: f"{name}[{index}]" for index, child in enumerate(_children(tree, specs))}
+def _nested(keys: dict[int, list[str]]) -> Any:
+    """Tuples and dicts in which each position lies at its keys."""
+    if not all(keys.values()):
+        return next(iter(keys)) if len(keys) == 1 else tuple(keys)
+    groups = itertools.groupby(keys, key=lambda at: keys[at][0])
+    children = {key: _nested({at: keys[at][1:] for at in group}) for key, group in groups}
+    return tuple(children.values()) if list(children) == list(map(str, range(len(children)))) else children
 
 
-def _children(tree: Any, specs: Sequence[Spec]) -> Iterator[tuple[Any, tuple[Spec, ...]]]:
-    rest = iter(specs)
-    return ((child, tuple(itertools.islice(rest, child.num_leaves))) for child in tree.children())
+def _bracketed(brackets: str, parts: Sequence[str]) -> str:
+    return f"{brackets[0]}{', '.join(parts)}{',' if brackets == '()' and len(parts) == 1 else ''}{brackets[1]}"
 
 
-def _bracketed(brackets: str, parts: Sequence[str], indent: int, names: Sequence[str] = ()) -> str:
-    """Parts that take a line each are followed by their `names`, where the code itself would not say which is which."""
-    opening, closing = brackets[0], brackets[1]
-    comma = "," if opening == "(" and len(parts) == 1 else ""
-    line = f"{opening}{', '.join(parts)}{comma}{closing}"
-    if "\n" not in line and indent + len(line) <= _WIDTH:
-        return line
-    comments = [f"  # {one_line(name)}" for name in names] or [""] * len(parts)
-    lines = (f"\n{' ' * (indent + 4)}{part},{comment}" for part, comment in zip(parts, comments))
-    return opening + "".join(lines) + f"\n{' ' * indent}{closing}"
+def _filled(start: str, text: str) -> str:
+    """Broken only between the items of brackets."""
+    words = re.sub(r"(?<!\),) ", "\0", start + text)
+    lines = textwrap.wrap(words, _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(lines).replace("\0", " ")

@@ -1,207 +1,218 @@
-"""The search: predict the starting points, then climb from the best few one change at a time.
+"""The search with everything free. The sketch prices thousands of layouts, and a dozen or so are predicted.
 
-A layout is judged by its cost on the target. Fitting in memory comes first, then time. Among layouts of nearly the same
-time the simpler wins, so each extra mesh axis and each edit to the code has a small price. For a model with many
-unrolled layers, each layout is first estimated from a few layers, and only a promising one is predicted whole.
+    1. On each mesh, the axes take the roles that the sketch finds best. The best few layouts are predicted.
+    2. From the best of those, the moves that the sketch favours are predicted, and kept if they gain.
+    3. Of the constraints, only those that propagation needs are kept.
+
+Fitting in memory comes first, then time. Among layouts of nearly the same time the simpler wins, so each mesh axis
+has a small price. For a model with many unrolled layers, a layout is predicted on a few of them.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import NamedTuple
 
-from spmdsim._util.gc_pause import gc_paused
-from spmdsim.compiler.prediction import Prediction
-from spmdsim.cost.estimate import Cost
+from spmdsim.cost.estimate import Cost, cost
+from spmdsim.cost.targets import Target
+from spmdsim.cost.topology import place
 from spmdsim.errors import Error
-from spmdsim.search.advice import candidates
-from spmdsim.search.advice.layouts import Layout, Space, result_specs
+from spmdsim.search.advice.starts import Layout, Roles, meshes_of, resized
+from spmdsim.search.annotations import CONSTRAINT, SITE, Annotations
 from spmdsim.search.edits import Edit
 from spmdsim.search.estimates import Estimate, Estimator
-from spmdsim.search.trying import predict_with
+from spmdsim.search.moves import Habits, Move
+from spmdsim.search.sketch import Price, Sketch, regions_of
+from spmdsim.search.sketch.outline import Outline
+from spmdsim.search.trying import predict_with, propagated_with
 from spmdsim.sharding.mesh import Mesh
-from spmdsim.sharding.spec import Spec
+from spmdsim.sharding.spec import dividing
 
-_PRICE_OF_AN_AXIS, _PRICE_OF_AN_EDIT, _LEAST_GAIN = 0.02, 0.003, 0.01
-_SHARE_FOR_RESIZING, _SHARE_FOR_STARTS = 0.2, 0.55
-_DOUBT_OF_A_PEAK = 1.3  # An estimated peak may be too low by this factor.
-_STARTS_CONFIRMED = 4  # At most, for each suggestion that is wanted.
-_FROM_THE_START = 1.5  # How much longer a prediction takes if the program is simplified again.
-_HOPELESS = 2  # A start whose arithmetic alone takes this many times the best step is not predicted.
+_PRICE_OF_AN_AXIS, _LEAST_GAIN = 0.02, 0.005
+_EXPOSED = 0.5  # The share of a sketch's communication that is taken to lengthen the step.
+_PRICE_OF_EXCESS = 5  # Steps, for a peak of twice the limit.
+_CLOSE = 1.15  # A start whose sketch is within this factor of the best may really be better.
+_STARTS, _MOVES = 4, 6  # Predicted for each mesh that is suggested, at most.
 
 
 class Trial(NamedTuple):
-    """Small enough to keep for every layout, which a prediction is not. Trials sort best first."""
+    """Trials sort best first."""
 
     excess: float  # Bytes over the memory limit.
     score: float
-    bytes_sent: float
     number: int
     step_seconds: float
     peak: float
     layout: Layout
-    is_estimate: bool
-    sites: tuple[tuple[int, Spec], ...] = ()  # How propagation sharded each site, and each result.
-    results: tuple[Spec, ...] = ()
 
 
-@dataclass
+class Clock:
+    """A `budget` of seconds from `start`, a reading of `time.monotonic`. `has_run_out` once it has refused."""
+
+    def __init__(self, start: float, budget: float) -> None:
+        self._start, self._budget, self.reserved, self.has_run_out = start, budget, 0.0, False
+
+    @property
+    def spent(self) -> float:
+        """As a share, with the seconds that are `reserved` for what follows the search."""
+        return (time.monotonic() - self._start + self.reserved) / self._budget
+
+    def allows(self, share: float = 1) -> bool:
+        self.has_run_out |= self.spent >= share
+        return self.spent < share
+
+
 class Search:
-    space: Space
-    price: Callable[[Prediction], Cost]
-    limit: int
-    budget: float
-    report: Callable[[float, Search], None]
-    trials: dict[Layout, Trial | None] = field(default_factory=dict)
-    best: Trial | None = None
-    failure: Error | None = None
-    finished: bool = True
-    start: float = field(default_factory=time.monotonic)
-    reserved: int = 0
-    """How many more predictions the budget must pay for after the search."""
-    _durations: list[float] = field(default_factory=list)  # Of the whole predictions.
-    _exact: dict[Layout, Trial | None] = field(default_factory=dict)
+    def __init__(
+        self,
+        annotations: Annotations,
+        given: Cost,
+        chip: Target,
+        limit: int,
+        clock: Clock,
+        report: Callable[[Search], None],
+    ) -> None:
+        self.annotations, self.limit, self.trials = annotations, limit, dict[Layout, Trial | None]()
+        self.failure: Error | None = None
+        self._chip, self._price, self._clock, self._report = chip, partial(cost, target=chip), clock, report
+        self._estimator, self._roles = Estimator(annotations.prediction, self._price), Roles(annotations)
+        self._corrections: Estimate | None = None
+        self._sketch, self._wanted = cache(self._new_sketch), 1
+        self._outline = Outline(annotations, given)
+        self._regions = regions_of(self._outline, range(len(annotations)))
 
-    @cached_property
-    def _estimator(self) -> Estimator:
-        return Estimator(self.space.given, self.price)
+    @property
+    def best(self) -> Trial | None:
+        return min(filter(None, self.trials.values()), default=None)
 
-    def run(self, devices: int, mesh: Mesh | None, count: int, peak_rate: float) -> list[Trial]:
-        """The best trials that were reached from `count` different starting points."""
-        for layout in candidates.resized(self.space, devices, mesh):
-            if not self._has_time(1 if self.space.is_explicit else _SHARE_FOR_RESIZING):
+    def run(self, devices: int, mesh: Mesh | None, count: int) -> list[Trial]:
+        """The best trials that were reached on `count` different meshes, and the user's own specs on their best."""
+        self._wanted = count
+        own = sorted(resized(self.annotations, devices, mesh), key=lambda layout: self._score(self._pinned(layout)))
+        theirs = self._best_of(own[:_STARTS] if any(map(any, filter(None, self.annotations.written))) else [])
+        leaders = [self._best_of(layouts) for layouts in self._starts(devices, mesh)[:count]]
+        if theirs and not any(leader and leader < theirs for leader in leaders):
+            leaders.insert(0, self._try(self._pinned(theirs.layout)))
+        found = [self._simplified(self._climbed(leader)) for leader in leaders[:count] if leader]
+        return [*([theirs] if theirs else []), *sorted(found)]
+
+    # Sketches
+
+    def _new_sketch(self, mesh: Mesh) -> Sketch:
+        return Sketch(self._outline, self._regions, mesh, place(mesh.shape.items(), self._chip))
+
+    def _score(self, layout: Layout, unseen: float = 0) -> float:
+        """`unseen` are the bytes at the peak that the sketch is known to miss."""
+        return self._scored(self._sketch(layout.mesh).price(layout.choice), layout.mesh, unseen)
+
+    def _scored(self, price: Price, mesh: Mesh, unseen: float) -> float:
+        excess = max((price.memory + unseen) / self.limit - 1, 0)
+        return _with_axes(price.computing + _EXPOSED * price.communicating, mesh) * (1 + _PRICE_OF_EXCESS * excess)
+
+    def _pinned(self, layout: Layout) -> Layout:
+        """With a constraint at each site, for the sharding that it has now."""
+        specs = zip(self.annotations, layout.choice)
+        return layout._replace(
+            choice=tuple(spec or dividing(each.spec, each.shape, layout.mesh) for each, spec in specs)
+        )
+
+    def _starts(self, devices: int, fixed: Mesh | None) -> list[list[Layout]]:
+        """For each mesh the layouts that are worth predicting, with the most promising mesh first."""
+        found: list[tuple[float, list[Layout]]] = []
+        for mesh in [fixed] if fixed else meshes_of(devices):
+            if found and not self._clock.allows(0.4):
                 break
-            self._try(layout)
-        if self.space.is_explicit:  # Its shardings are part of its types: only the axes' sizes are free.
-            return self._leaders(count)
-        for layout in self._starts(devices, mesh, peak_rate):
-            if not self._has_time(_SHARE_FOR_STARTS):
-                break
-            self._try(layout)
-        leaders = self._leaders(count)
-        left = 1 - self._spent()
-        ends = [1 - left / 2 * (len(leaders) - 1 - rank) / max(len(leaders) - 1, 1) for rank in range(len(leaders))]
-        return sorted({self._climb(trial, end) for trial, end in zip(leaders, ends)})
+            ranked = self._roles.best(mesh, self._score)
+            layouts = {
+                round(score / ranked[0][0], 4): (self._roles.laid_out if fixed else self._roles.named)(mesh, roles)
+                for score, roles in reversed(ranked)
+                if score <= _CLOSE * ranked[0][0]
+            }
+            found.append((ranked[0][0], list(layouts.values())[::-1][:_STARTS]))
+        return [layouts for _, layouts in sorted(found, key=lambda pair: pair[0])]
 
-    def _starts(self, devices: int, mesh: Mesh | None, peak_rate: float) -> Iterator[Layout]:
-        for flops, shape, schemes in candidates.from_schemes(self.space, devices, mesh):
-            if self.best and not self.best.excess and flops / peak_rate > _HOPELESS * self.best.step_seconds:
-                return
-            names = [name for name, size in shape.shape.items() if size > 1]
-            for stored in dict.fromkeys([(), tuple(names[:1]), tuple(names)]):
-                yield (layout := candidates.laid_out(self.space, shape, schemes, stored))
-                trial = self.trials.get(layout)
-                if stored and trial and trial.peak * (_DOUBT_OF_A_PEAK if trial.is_estimate else 1) <= self.limit:
-                    break
+    def _moves(self, layout: Layout, unseen: float) -> list[Move]:
+        """Those that gain on the sketch, best first."""
+        annotations, choice = self.annotations, layout.choice
+        sketch, habits = self._sketch(layout.mesh), Habits(annotations, choice, layout.mesh)
+        price, found = sketch.price(choice), []
+        enough = self._scored(price, layout.mesh, unseen) * (1 - _LEAST_GAIN)
+        for family in annotations.alike(choice, range(len(annotations))):
+            if self._scored(sketch.best_case(choice, family, price), layout.mesh, unseen) < enough:
+                moves = (move for _, move in habits.moves(family))
+                scores = ((self._score(layout._replace(choice=move.made(choice)), unseen), move) for move in moves)
+                found += [(score, move) for score, move in scores if score < enough]
+        return [move for _, move in sorted(found, key=lambda pair: pair[0])]
 
-    def _leaders(self, count: int) -> list[Trial]:
-        """The best of each way to name and size the mesh, so that the advice is not one idea three times."""
-        best: dict[object, Trial] = {}
-        confirmations = _STARTS_CONFIRMED * count
-        for trial in sorted(filter(None, self.trials.values())):
-            kind = frozenset(trial.layout.mesh.shape.items()), bool(trial.layout.removed)
-            is_wanted = best[kind].excess if kind in best else sum(not each.excess for each in best.values()) < count
-            if not is_wanted or (best and trial.is_estimate and not (confirmations and self._has_time(1))):
-                continue
-            confirmations -= trial.is_estimate
-            if exact := self._confirmed(trial):
-                best[kind] = min(exact, best.get(kind, exact))
-        return sorted(best.values())[:count]
+    # Predictions
 
-    def _climb(self, trial: Trial, until: float) -> Trial:
-        """Takes any change that gains, and goes on down the list from there, until a whole list has none."""
-        skip = 0
-        while self._has_time(until):
-            options = list(candidates.changes(self.space, trial.layout, dict(trial.sites)))
-            for index in (*range(skip, len(options)), *range(min(skip, len(options)))):
-                if not self._has_time(until):
-                    return trial
-                other = self._try(options[index])
-                if (
-                    other
-                    and self._is_promising(other, trial)
-                    and (other := self._confirmed(other))
-                    and _is_worth_it(other, trial)
-                ):
-                    trial, skip = other, index
-                    break
-            else:
+    def _best_of(self, layouts: Iterable[Layout]) -> Trial | None:
+        return min(filter(None, map(self._try, layouts)), default=None)
+
+    def _climbed(self, trial: Trial) -> Trial:
+        """A move is made only while the sketch still favours it, after those that were made before it."""
+        left, failed = _MOVES * (2 if trial.excess else 1), set[Move]()
+        while left and self._clock.allows():
+            start = trial
+            for move in self._moves(trial.layout, self._unseen(trial)):
+                layout, unseen = trial.layout._replace(choice=move.made(trial.layout.choice)), self._unseen(trial)
+                if not left or move in failed or self._score(layout, unseen) >= self._score(trial.layout, unseen):
+                    continue
+                left -= 1
+                other = self._try(layout)
+                if other and (other.excess, other.score) < (trial.excess, trial.score * (1 - _LEAST_GAIN)):
+                    trial = other
+                else:
+                    failed.add(move)
+            if trial is start:
                 break
         return trial
 
-    def _is_promising(self, new: Trial, old: Trial) -> bool:
-        """An estimate is corrected by the error that the estimate for the `old` layout had."""
-        first = self.trials[old.layout]
-        if not new.is_estimate or first is None:
-            return True
-        excess = max(new.peak * old.peak / (first.peak or 1) - self.limit, 0)
-        return _is_worth_it(new._replace(excess=excess, score=new.score * old.score / (first.score or 1)), old)
+    def _unseen(self, trial: Trial) -> float:
+        return trial.peak - self._sketch(trial.layout.mesh).price(trial.layout.choice).memory
+
+    def _simplified(self, trial: Trial) -> Trial:
+        """Constraints are put in one by one, at the first array that propagation would shard otherwise."""
+        annotations, (mesh, wanted) = self.annotations, trial.layout
+        kinds = (CONSTRAINT,) if annotations.is_explicit else (CONSTRAINT, SITE)
+        left = [index for index in annotations.of_kind(*kinds) if wanted[index] != annotations.written[index]]
+        choice = Move(tuple(left), None).made(wanted)
+        while left and self._clock.allows():
+            module = propagated_with(annotations.edit_for(mesh, choice), annotations.prediction).module
+            index = annotations.first_astray(module, {index: wanted[index] for index in left})
+            if index is None:
+                break
+            left.remove(index)
+            choice = Move((index,), wanted[index]).made(choice)
+        other = self._try(Layout(mesh, choice))
+        is_as_good = other and (other.excess, other.score) <= (trial.excess, trial.score * (1 + _LEAST_GAIN))
+        return other if other and is_as_good else trial
 
     def _try(self, layout: Layout) -> Trial | None:
-        if layout not in self.trials:
-            edit = self.space.edit(layout)
-            trial = self.trials[layout] = self._unless_refused(
-                lambda: self._estimated(layout, edit) or self._predicted(layout, edit)
-            )
-            self.best = min(trial, self.best or trial) if trial else self.best
-            self.report(min(self._spent(), 1), self)
-        return self.trials[layout]
-
-    def _confirmed(self, trial: Trial) -> Trial | None:
-        layout = trial.layout
-        if trial.is_estimate and layout not in self._exact:
-            exact = self._unless_refused(lambda: self._predicted(layout, self.space.edit(layout)))
-            self._exact[layout] = exact and exact._replace(number=trial.number)
-        return self._exact.get(layout, trial)
-
-    def _unless_refused(self, judge: Callable[[], Trial]) -> Trial | None:
-        try:
-            with gc_paused():
-                return judge()
-        except Error as error:  # Such as a mesh that the program's own constraints cannot lie on.
-            self.failure = error
-            return None
-
-    def _estimated(self, layout: Layout, edit: Edit) -> Trial | None:
-        estimate = self._estimator.estimate(edit)
-        return estimate and self._trial(layout, estimate)
-
-    def _predicted(self, layout: Layout, edit: Edit) -> Trial:
-        began, prediction = time.monotonic(), predict_with(edit, self.space.given)
-        trial = self._trial(layout, self.price(prediction))
-        self._durations.append(time.monotonic() - began)
-        return trial._replace(sites=self.space.site_specs(prediction), results=result_specs(prediction))
-
-    def _trial(self, layout: Layout, cost: Cost | Estimate) -> Trial:
-        axes = sum(size > 1 for size in layout.mesh.shape.values())
-        edits = len(layout.added) + len(layout.removed)
-        seconds, peak = cost.step_seconds, cost.peak_memory
-        score = seconds * (1 + _PRICE_OF_AN_AXIS * axes + _PRICE_OF_AN_EDIT * edits)
-        excess = max(peak - self.limit, 0)
-        return Trial(
-            excess, score, cost.bytes_sent, len(self.trials), seconds, peak, layout, isinstance(cost, Estimate)
-        )
-
-    def _spent(self) -> float:
-        """The share of the budget that is gone after one more trial and the reserved predictions."""
-        return (time.monotonic() - self.start + (1 + self.reserved) * self.seconds_each) / self.budget
-
-    @property
-    def seconds_each(self) -> float:
-        """For a whole prediction, from the start."""
-        return _FROM_THE_START * sum(self._durations) / max(len(self._durations), 1)
-
-    def _has_time(self, share: float) -> bool:
         """However small the budget, one layout is tried."""
-        enough = self.best is None or self._spent() < share
-        self.finished &= enough
-        return enough
+        if layout not in self.trials and (self.best is None or self._clock.allows()):
+            try:
+                seconds, peak, _ = self._figures(self.annotations.edit_for(*layout))
+                excess, score = max(peak - self.limit, 0), _with_axes(seconds, layout.mesh)
+                self.trials[layout] = Trial(excess, score, len(self.trials), seconds, peak, layout)
+            except Error as error:  # Such as a mesh that the program's own constraints cannot lie on.
+                self.failure, self.trials[layout] = error, None
+            self._report(self)
+        return self.trials.get(layout)
+
+    def _figures(self, edit: Edit) -> Estimate:
+        """The first layout is also predicted whole, which tells by how much estimates from a few layers are off."""
+        estimate = self._estimator.estimate(edit)
+        if estimate and self._corrections:
+            return Estimate(*(figure * factor for figure, factor in zip(estimate, self._corrections)))
+        began, priced = time.monotonic(), self._price(predict_with(edit, self.annotations.prediction))
+        whole = Estimate(priced.step_seconds, priced.peak_memory, priced.bytes_sent)
+        self._clock.reserved = (1 + 2 * self._wanted) * (time.monotonic() - began)
+        self._corrections = estimate and Estimate(*(a / b if b else 1 for a, b in zip(whole, estimate)))
+        return whole
 
 
-def _is_worth_it(new: Trial, old: Trial) -> bool:
-    """A change must gain more than the estimates' noise, unless it is one constraint fewer."""
-    margin = 0 if len(new.layout.added) < len(old.layout.added) else _LEAST_GAIN
-    return (new.excess, new.score) < (old.excess, old.score * (1 - margin))
+def _with_axes(seconds: float, mesh: Mesh) -> float:
+    return seconds * (1 + _PRICE_OF_AN_AXIS * sum(size > 1 for size in mesh.shape.values()))

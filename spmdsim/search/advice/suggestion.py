@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
-import jax
 from jax.sharding import PartitionSpec
 
 from spmdsim._util.terminal import one_line
 from spmdsim.analysis.names import any_layer, argument_names, code_at
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost
+from spmdsim.ir import Module
 from spmdsim.records.source import Source
 from spmdsim.records.units import counted, format_bytes, format_seconds
-from spmdsim.search.advice import paste
-from spmdsim.search.advice.layouts import has_explicit_axes
-from spmdsim.sharding.spec import Spec, format_spec
+from spmdsim.search.advice.paste import Code
+from spmdsim.sharding.spec import Spec, format_spec, spec_of
 
 PlanT = TypeVar("PlanT")
 
 
 class Constraint(NamedTuple):
-    """A `with_sharding_constraint` to put on the matmul result of this `type` at `source`."""
+    """A `with_sharding_constraint` to put on the array of this `type` that is made at `source`."""
 
     source: Source
     type: str
@@ -36,7 +35,8 @@ class Constraint(NamedTuple):
 class Suggestion(Generic[PlanT]):
     """`plan` was predicted with exactly these shardings, and `saving` is in seconds against the program as given.
 
-    `removed` are the places of the user's own constraints that it does without.
+    `removed` are the places of the user's own constraints that it does without. Where one of the `constraints` has the
+    same place, it stands in for the user's.
     """
 
     mesh: dict[str, int]
@@ -47,8 +47,11 @@ class Suggestion(Generic[PlanT]):
     saving: float
     is_as_written: bool
     _prediction: Prediction = field(repr=False)
-    _arguments: tuple[Spec, ...] = field(repr=False)
-    _results: tuple[Spec, ...] = field(repr=False)
+    _is_explicit: bool = field(repr=False)
+
+    @cached_property
+    def _at_entry(self) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+        return specs_at_entry(self._prediction.annotated.module)
 
     @property
     def in_specs(self) -> Any:
@@ -60,37 +63,33 @@ class Suggestion(Generic[PlanT]):
     @property
     def out_specs(self) -> Any:
         convention = self._prediction.program.convention
-        return convention.out_tree.unflatten([_partition_spec(self._results[i]) for i in convention.results])
+        return convention.out_tree.unflatten([_partition_spec(self._at_entry[1][i]) for i in convention.results])
 
     @property
     def code(self) -> str:
         """Python that builds the mesh and the shardings, with `P` for PartitionSpec, and the edits to the function."""
-        convention = self._prediction.program.convention
-        args, kwargs = convention.in_tree.children()
-        leaves, results = self._leaves(), [self._results[i] for i in convention.results]
-        sizes, names = tuple(self.mesh.values()), tuple(self.mesh)
-        kind = "Explicit" if has_explicit_axes(self._prediction) else "Auto"
-        in_specs = paste.literal(args, leaves[: args.num_leaves], self._roots(args))
-        out_specs = paste.literal(convention.out_tree, results, "result", paste.known_parts(args, leaves, "in_specs"))
+        sizes, names, kind = tuple(self.mesh.values()), tuple(self.mesh), "Explicit" if self._is_explicit else "Auto"
         lines = [
             f"mesh = jax.make_mesh({sizes}, {names}, axis_types=(jax.sharding.AxisType.{kind},) * {len(names)})",
-            f"in_specs = {in_specs}",
-            f"out_specs = {out_specs}",
+            *Code(self._prediction, *self._at_entry).lines(),
             "in_shardings, out_shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (in_specs, out_specs))",
         ]
-        if kwargs.num_leaves:
-            lines.append(
-                f"kwarg_specs = {paste.literal(kwargs, leaves[args.num_leaves :], 'kwargs')}  # for jax.device_put"
-            )
         return "\n".join([*lines, *(f"# {one_line(edit)}" for edit in dict.fromkeys(self._edits()))])
 
     def _edits(self) -> Iterator[str]:
-        if self.constraints:
-            yield "Pass these matmuls' results through jax.lax.with_sharding_constraint(x, NamedSharding(mesh, ...)):"
-        for source, type, spec in self.constraints:
+        added = [each for each in self.constraints if each.source not in self.removed]
+        if added and self._is_explicit:
+            yield "Give these ops an out_sharding:"
+        elif added:
+            yield "Pass these arrays through jax.lax.with_sharding_constraint(x, NamedSharding(mesh, ...)):"
+        for source, type, spec in added:
             yield f"    {format_spec(tuple(spec))} on the {type} at {_line(source)}"
         for source in self.removed:
-            yield f"Remove the constraint at {Source(source.stack)}."
+            line, new = Source(source.stack), [each for each in self.constraints if each.source == source]
+            yield from (
+                f"Change the constraint on the {type} at {line} to {format_spec(tuple(spec))}." for _, type, spec in new
+            )
+            yield from () if new else [f"Remove the constraint at {line}."]
 
     def to_json(self) -> dict[str, Any]:
         figures = ("step_seconds", "seconds", "seconds_overlapped", "peak_memory", "bytes_sent")
@@ -100,8 +99,8 @@ class Suggestion(Generic[PlanT]):
             "saving": self.saving,
             "is_as_written": self.is_as_written,
             "placement": str(self.cost.placement),
-            "arguments": dict(zip(argument_names(self._prediction), self._arguments)),
-            "results": self._results,
+            "arguments": dict(zip(argument_names(self._prediction), self._at_entry[0])),
+            "results": self._at_entry[1],
             "constraints": [
                 {"file": source.file, "line": source.line, "type": type, "spec": tuple(spec)}
                 for source, type, spec in self.constraints
@@ -123,31 +122,23 @@ class Suggestion(Generic[PlanT]):
     def _leaves(self) -> list[Spec]:
         """An argument that the program never reads is replicated."""
         convention = self._prediction.program.convention
-        specs = {slot.leaf: spec for slot, spec in zip(convention.slots, self._arguments)}
+        specs = {slot.leaf: spec for slot, spec in zip(convention.slots, self._at_entry[0])}
         return [specs.get(leaf, ()) for leaf in range(convention.in_tree.num_leaves)]
-
-    def _roots(self, args: Any) -> list[str]:
-        """The name of each positional argument, from the path of any of its leaves."""
-        prediction = self._prediction
-        paths = {slot.leaf: name for slot, name in zip(prediction.program.convention.slots, argument_names(prediction))}
-        roots, start = [], 0
-        for index, child in enumerate(args.children()):
-            known = (re.match(r"\w+(?=[\[.])", paths.get(leaf, "")) for leaf in range(start, start + child.num_leaves))
-            whole = paths.get(start) if jax.tree_util.treedef_is_leaf(child) else None
-            roots.append(whole or next((root[0] for root in known if root), f"args[{index}]"))
-            start += child.num_leaves
-        return roots
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Advice(Sequence[Suggestion[PlanT]]):
-    """Suggestions, best first. `baseline` prices the program as given; `finished` is false if time ran out."""
+    """Suggestions, best first. `baseline` prices the program as given; `finished` is false if time ran out.
+
+    `fixed` says in words what the search could not change.
+    """
 
     _suggestions: tuple[Suggestion[PlanT], ...]
     baseline: Cost
     memory_limit: int
     tried: int
     finished: bool
+    fixed: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self._suggestions)
@@ -164,7 +155,7 @@ class Advice(Sequence[Suggestion[PlanT]]):
             "estimate": True,
             "target": self.baseline.target.name,
             "baseline": {name: getattr(self.baseline, name) for name in ("step_seconds", "seconds", "peak_memory")},
-            **{name: getattr(self, name) for name in ("memory_limit", "tried", "finished")},
+            **{name: getattr(self, name) for name in ("memory_limit", "tried", "finished", "fixed")},
             "suggestions": [suggestion.to_json() for suggestion in self],
         }
 
@@ -177,8 +168,19 @@ class Advice(Sequence[Suggestion[PlanT]]):
             f"Estimates for {given.target.label}, within {format_bytes(self.memory_limit)}, from {tried}.\n"
             f"As given, on {devices}: {format_seconds(given.step_seconds)}, {peak} at the peak{over}."
         )
+        head += "".join(f"\nLeft as it is: {what}." for what in self.fixed)
         head += "".join(f"\nIn these estimates, {note}." for note in given.unpriced)
         return "\n\n".join([head, *(f"{rank}. {suggestion}" for rank, suggestion in enumerate(self, 1))])
+
+
+def specs_at_entry(annotated: Module) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    """Those of the arguments, and those of the results."""
+    body = annotated.main.body
+    returned = annotated.main.result_shardings or [None] * len(body.returns)
+    return (
+        tuple(spec_of(value.sharding, value.type.rank) for value in body.args),
+        tuple(spec_of(sharding, value.type.rank) for sharding, value in zip(returned, body.returns)),
+    )
 
 
 def _partition_spec(spec: Spec) -> PartitionSpec:

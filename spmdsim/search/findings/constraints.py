@@ -22,11 +22,11 @@ from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import Collective
 from spmdsim.search.dimensions import At, names_at
 from spmdsim.search.edits import Edit
-from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
-from spmdsim.search.findings.fixes import constrain_all, constraint, dims_of, dims_of_type, divides, without
+from spmdsim.search.findings.context import COSTLY_SHARDING, CheckContext, Fix, Occurrence, only
+from spmdsim.search.findings.fixes import constrain_all, constraint, dims_of, dims_of_type, without
 from spmdsim.search.findings.routes import moved_value
 from spmdsim.sharding.notation import format_axes, format_type
-from spmdsim.sharding.spec import Spec, format_spec, make_spec, shard_count
+from spmdsim.sharding.spec import Spec, divides, format_spec, make_spec, shard_count
 
 _FAR_CHEAPER = 8  # Gathering weights is what FSDP is, so it is questioned only where activations are this much smaller.
 _MOVING = ("all_gather", "all_to_all")
@@ -125,13 +125,22 @@ def moved_weights(ctx: CheckContext) -> Iterator[Occurrence]:
             c for c in ctx.collectives if c.kind == "all_reduce" and math.prod(c.shape) in shapes and c.axes == axes
         )
         moved = [*(c for each in gathered for c in each.reshard.collectives), *sums]
+        larger, smaller = _sides(ctx, gathered)
         message = (
             f"The {called(first.matmul)} gathers <subject> over {format_axes(axes)}, from {first.reshard.before} to "
-            f"{first.reshard.after}. The weights travel, though the activations are smaller."
+            f"{first.reshard.after}. The {larger} travel, though the {smaller} are smaller."
         )
         subject = folded(ctx.moved(each.reshard) for each in gathered)
         fixes = partial(_moving_activations, ctx, gathered, axes)
-        yield Occurrence("moved-weights", first.matmul.loc.source, message, subject, fixes, moved)
+        name = "moved-weights" if larger == "weights" else COSTLY_SHARDING
+        yield Occurrence(name, first.matmul.loc.source, message, subject, fixes, moved)
+
+
+def _sides(ctx: CheckContext, gathered: Sequence[_Gathered]) -> tuple[str, str]:
+    """What to call the operands that travel, and the others. No weight has a batch."""
+    operands = (each.matmul.operands[each.reshard.why.operand or 0] for each in gathered)
+    are_weights = all(ctx.dimensions.batches.isdisjoint(ctx.dimensions.of(value)) for value in operands)
+    return ("weights", "activations") if are_weights else ("large operands", "other operands")
 
 
 def _towards_the_weights(
@@ -158,7 +167,8 @@ def _towards_the_weights(
 
 def _moving_activations(ctx: CheckContext, gathered: Sequence[_Gathered], axes: Sequence[str]) -> Iterator[Fix]:
     wanted = [_as_the_user_has_it(ctx, each.matmul, *pair) for each in gathered for pair in each.specs]
-    purpose = f"Leave the weights where they are, and send the activations to them over {format_axes(axes)}"
+    larger, smaller = _sides(ctx, gathered)
+    purpose = f"Leave the {larger} where they are, and send the {smaller} to them over {format_axes(axes)}"
     yield constrain_all(ctx, wanted, purpose)
     yield constrain_all(ctx, wanted, purpose, keep=True)
 

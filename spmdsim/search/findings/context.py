@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,24 +13,24 @@ from spmdsim.analysis.explain.arrays import ArrayNames
 from spmdsim.analysis.explain.reshards import Reshard
 from spmdsim.analysis.names import argument_names, at_line, axes_of, constraints
 from spmdsim.analysis.op_names import CALLBACK, called
-from spmdsim.analysis.wrappers import is_constraint
 from spmdsim.compiler.driver import optimized
 from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.kernels.graph import Kernels, kernels_of
 from spmdsim.cost.kernels.kernel import Kernel
 from spmdsim.cost.targets import Target
-from spmdsim.ir import Block, Op, Type, Value
+from spmdsim.ir import Op, Type, Value
 from spmdsim.ir.dataflow import Users, handed_over, users
 from spmdsim.ir.evaluate import Scalars
-from spmdsim.ir.loops import trip_count
-from spmdsim.ir.ops import WITH_BODY
 from spmdsim.records.collective import Collective
 from spmdsim.records.source import Source
-from spmdsim.search.dimensions import Dimensions
+from spmdsim.search.annotations import Annotations
+from spmdsim.search.dimensions import Dimensions, ops_with_runs
 from spmdsim.search.edits import Edit, is_from_type
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec
 
+COSTLY_SHARDING = "costly-sharding"
+"""The name of a finding that has no more particular one."""
 _SMALL = 64  # Ops in the expression for an index.
 
 
@@ -69,6 +69,10 @@ class Occurrence(NamedTuple):
     price: int = 0
     cause: str = ""
     seconds: float = 0
+    is_a_guess: bool = False
+    """Such a one is often meant, and its fixes often fail."""
+    is_a_fault: bool = False
+    """Such a one is reported whatever it costs."""
 
 
 def only(fix: Fix) -> Callable[[], Iterable[Fix]]:
@@ -131,7 +135,7 @@ class CheckContext:
     @cached_property
     def automatic(self) -> list[tuple[Op, int]]:
         """The annotated ops outside manual regions, each with the number of times that it runs."""
-        return list(_automatic(self.prediction.annotated.module.main.body, 1))
+        return list(self.dimensions.runs.items())
 
     @cached_property
     def loops(self) -> list[Op]:
@@ -141,7 +145,7 @@ class CheckContext:
     @cached_property
     def times(self) -> dict[Op, int]:
         """How often each per-device op runs."""
-        return dict(_automatic(self.module.main.body, 1))
+        return dict(ops_with_runs(self.module.main.body))
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -174,12 +178,12 @@ class CheckContext:
         return {v: op for v, op in constraints(self.prediction.annotated.module).items() if not is_from_type(op)}
 
     @cached_property
+    def annotations(self) -> Annotations:
+        return Annotations(self.prediction, self.dimensions, self.skip)
+
+    @property
     def is_explicit(self) -> bool:
-        """Whether the mesh's axes are explicit, so that JAX has stated the sharding of most ops."""
-        if meshes := self.prediction.program.jax_meshes:
-            return any(mesh.explicit_axes for mesh in meshes)
-        stated = sum(is_constraint(op) and called(op).startswith("explicit") for op, _ in self.automatic)
-        return stated > len(set(self.constraints.values())) // 2
+        return self.annotations.is_explicit
 
     def copies_of(self, constraint: Op) -> list[Op]:
         """All that one line of the source wrote: in each layer, and in the recomputed and the backward pass."""
@@ -219,12 +223,3 @@ class CheckContext:
                 return False
             values += value.op.operands
         return True
-
-
-def _automatic(block: Block, times: int) -> Iterator[tuple[Op, int]]:
-    for op in block.ops:
-        yield op, times
-        if op.name in WITH_BODY and op.name != "sdy.manual_computation":
-            iterations = trip_count(op) if op.name == "while" else None
-            for region in op.regions:
-                yield from _automatic(region, times * (1 if iterations is None else iterations))

@@ -12,7 +12,7 @@ from spmdsim.search.dimensions import names_at
 from spmdsim.search.edits import Edit, as_written, merged
 from spmdsim.search.findings.context import CheckContext, Fix
 from spmdsim.sharding.mesh import Mesh
-from spmdsim.sharding.spec import Spec, format_spec, make_spec, shard_count, spec_axes
+from spmdsim.sharding.spec import Spec, divides, format_spec, make_spec, spec_axes
 
 Dims = list[tuple[str, ...]]
 """For each dimension, the mesh axes that split it."""
@@ -108,11 +108,6 @@ def dims_of(value: Value) -> Dims:
     return [names_at(value, dim) for dim in range(value.type.rank)]
 
 
-def has_a_spec(value: Value) -> bool:
-    """Not if a dimension is split by part of a mesh axis, which no PartitionSpec can say."""
-    return value.sharding is None or all(axis.whole for dim in value.sharding.dims for axis in dim.axes)
-
-
 def dims_of_type(array: ShardedType) -> Dims:
     return [tuple(dict.fromkeys(axis.name for axis in dim)) for dim in array.axes or ()]
 
@@ -127,7 +122,3 @@ def spec_of_type(array: ShardedType, mesh: Mesh) -> Spec | None:
     if array.axes is None or not all(axis.whole and axis.name in mesh.shape for dim in array.axes for axis in dim):
         return None
     return make_spec(dims_of_type(array))
-
-
-def divides(shape: Sequence[int], dims: Sequence[Sequence[str]], mesh: Mesh) -> bool:
-    return all(size % shard_count(axes, mesh) == 0 for size, axes in zip(shape, dims))

@@ -30,6 +30,7 @@ _NARROW = {"bf16": "jnp.bfloat16", "f16": "jnp.float16"}
 _VIEWS = frozenset({"reshape", "transpose", "copy", "convert", "broadcast_in_dim", "slice", "dynamic_slice"})
 _VIEWS |= {"all_gather", "all_to_all", "collective_permute"}
 _TILE = 128
+_MOST_FORMS = 32  # A value that one loop after another carries would be followed through all of them.
 _SHARE_OF_A_TOKEN = 1 / 16  # Of a cache, at most.
 _REMEDIES = _UNSTACK, _REORDER, _OVERWRITE = (
     "Give each layer a cache of its own, and loop over the layers in Python.",
@@ -127,7 +128,7 @@ def _narrow_beside_a_weight(ctx: CheckContext, matmul: Op) -> str | None:
 
 def _behind(ctx: CheckContext, value: Value) -> Iterator[Value]:
     """The value, and then each of which it is a cast, a view, a part or an update, back to where a loop started."""
-    while True:
+    for _ in range(_MOST_FORMS):
         yield value
         if value in ctx.handed_over:
             value = ctx.handed_over[value][0]

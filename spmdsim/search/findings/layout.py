@@ -42,7 +42,7 @@ def replicated_computations(ctx: CheckContext) -> Iterator[Occurrence]:
             work[op.origin] += flops(op) * times[op.origin]
     wasted = {}
     for op, count in times.items():
-        idle = _unused_axes(ctx, [*op.operands, op.result])
+        idle = unused_axes(ctx, [*op.operands, op.result])
         if idle and work[op] * ctx.mesh.size >= 2 * flops(op) * count:
             wasted[op] = idle, work[op] * (1 - 1 / shard_count(idle, ctx.mesh))
     if sum(waste for _, waste in wasted.values()) < max(_MANY_FLOPS, _SHARE_OF_FLOPS * sum(work.values())):
@@ -55,7 +55,13 @@ def replicated_computations(ctx: CheckContext) -> Iterator[Occurrence]:
                 f"{format_axes(idle)}, so {shard_count(idle, ctx.mesh)} devices each do the same work."
             )
             yield Occurrence(
-                "replicated-compute", op.loc.source, message, "", partial(_spread, ctx, op.result, idle), flops=waste
+                "replicated-compute",
+                op.loc.source,
+                message,
+                "",
+                partial(_spread, ctx, op.result, idle),
+                flops=waste,
+                is_a_guess=True,
             )
 
 
@@ -67,7 +73,9 @@ def replicated_values(ctx: CheckContext) -> Iterator[Occurrence]:
         along = format_axes(axes)
         message = f"<subject> is {value!r}: {format_bytes(size)} on each device, and the same all along {along}."
         fixes, saving = partial(_spread, ctx, value, axes), size - size // shard_count(axes, ctx.mesh)
-        yield Occurrence("replicated-value", _source(value), message, _title(ctx, value), fixes, held=saving)
+        yield Occurrence(
+            "replicated-value", _source(value), message, _title(ctx, value), fixes, held=saving, is_a_guess=True
+        )
 
 
 def _needless_copies(ctx: CheckContext) -> dict[Value, list[str]]:
@@ -76,7 +84,7 @@ def _needless_copies(ctx: CheckContext) -> dict[Value, list[str]]:
     One with the shape of an all-reduce over that axis is the known price of a scheme, unless it is huge.
     """
     values = _values(ctx)
-    suspects = [v for v in values if shard_bytes(v) >= _LARGE and v.op not in ctx.guessed and _unused_axes(ctx, [v])]
+    suspects = [v for v in values if shard_bytes(v) >= _LARGE and v.op not in ctx.guessed and unused_axes(ctx, [v])]
     if not suspects:
         return {}
     largest_split = {
@@ -89,7 +97,7 @@ def _needless_copies(ctx: CheckContext) -> dict[Value, list[str]]:
         size = shard_bytes(value)
         return size >= _HUGE or (size > 2 * largest_split[axis] and (shards[value].value.type.size, axis) not in summed)
 
-    idle = {v: [axis for axis in _unused_axes(ctx, [v]) if needless(v, axis)] for v in suspects if v in shards}
+    idle = {v: [axis for axis in unused_axes(ctx, [v]) if needless(v, axis)] for v in suspects if v in shards}
     return {value: axes for value, axes in idle.items() if axes}
 
 
@@ -172,7 +180,7 @@ def _bytes_of_shard(type: Type, sharding: Sharding | None) -> int:
     return stored_bytes(type.with_shape(sharding.shard_shape(type.shape)) if sharding and sharding.dims else type)
 
 
-def _unused_axes(ctx: CheckContext, values: Sequence[Value]) -> list[str]:
+def unused_axes(ctx: CheckContext, values: Sequence[Value]) -> list[str]:
     used = set().union(*map(axes_of, values))
     return [axis for axis, size in ctx.mesh.shape.items() if size > 1 and axis not in used]
 

@@ -18,6 +18,7 @@ from spmdsim.ir.ops import POINTWISE, WITH_BODY, combining_op
 from spmdsim.records.collective import Collective
 from spmdsim.records.reason import WRITTEN_BY_USER
 from spmdsim.records.source import Source
+from spmdsim.search.annotations import has_a_spec
 from spmdsim.search.edits import Edit, as_written, merged
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
 from spmdsim.search.findings.fixes import (
@@ -25,7 +26,6 @@ from spmdsim.search.findings.fixes import (
     constraint,
     dims_of,
     dims_of_type,
-    has_a_spec,
     listing,
     title,
     without,
@@ -155,7 +155,7 @@ def _hoisted(ctx: CheckContext, loop: Op, moves: Sequence[Reshard]) -> Iterator[
 
 def _steps(value: Value, spec: Spec) -> tuple[Spec, ...]:
     """A value that an op makes is first held as it is, or else that op would be done on the gathered array."""
-    return (make_spec(dims_of(value)), spec) if value.op and has_a_spec(value) else (spec,)
+    return (make_spec(dims_of(value)), spec) if value.op and has_a_spec(value.sharding) else (spec,)
 
 
 def _hoisting(ctx: CheckContext, value: Value, spec: Spec, is_one_of_many: bool) -> str:

@@ -21,9 +21,8 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost, priced
 from spmdsim.cost.exposure import Cause, Exposure
 from spmdsim.records.collective import Collectives
-from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.search.findings.context import Fix, Occurrence, only
-from spmdsim.search.findings.trials import Outcome, Saving, _change
+from spmdsim.search.findings.trials import Outcome, Saving, changes
 
 _GAIN = 0.05  # Of the step. Less is not worth a flag.
 _MOST_TRIALS = 3
@@ -142,8 +141,6 @@ def _reported(old: Cost, best: _Mended) -> tuple[Occurrence, Outcome]:
     fix = Fix(_instruction(best.flags, old._options))
     source, moved = first.collectives[0].source, Collectives(first.collectives)
     saving = Saving(old.step_seconds - new.step_seconds, 0.0, old.peak_memory - new.peak_memory)
-    step = _change("step", old.step_seconds, new.step_seconds, format_seconds)
-    peak = _change("peak", old.peak_memory, new.peak_memory, format_bytes)
-    words = f"Tried for {old.target.label}: {step}, and {peak}."
+    words = f"Tried for {old.target.label}: {changes(old, new)}."
     occurrence = Occurrence("exposed-collective", source, message, "", only(fix), moved, seconds=first.seconds)
-    return occurrence, Outcome(fix, saving, saving.step_seconds / old.step_seconds, words, new._finished)
+    return occurrence, Outcome(fix, saving, saving.step_seconds / old.step_seconds, words, new._finished, new)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from spmdsim.analysis.explain.reshards import Reshard
 from spmdsim.analysis.op_names import called
@@ -16,14 +16,13 @@ from spmdsim.search.findings.fixes import (
     constrain,
     constraint,
     dims_of_type,
-    divides,
     is_reachable,
     pass_as,
     spec_of_type,
     title,
 )
 from spmdsim.search.findings.waypoints import cheapest_route
-from spmdsim.sharding.spec import Spec, format_spec, make_spec
+from spmdsim.sharding.spec import Spec, divides, format_spec, make_spec
 
 _UPDATE = {"dynamic_update_slice": 1, "scatter": -1}  # Which operand holds the new elements.
 _BY_HAND = "Write this step for one shard with jax.shard_map, and exchange only what each device needs."
@@ -114,15 +113,18 @@ def _map_over_shards(ctx: CheckContext, reshard: Reshard, op: Op, operand: int) 
         return
     axes = {rule.tensors[operand][dim][0]: had[dim] for dim in cut}
     specs = [make_spec(axes.get(factors[0], ()) for factors in dims) for dims in rule.tensors]
+    code = shard_map_call(specs[: rule.operand_count], specs[rule.operand_count :])
+    yield Fix(
+        f"Say that the shards are independent. Replace the function f that is called here with\n{code}", tuple(specs)
+    )
 
-    def listed(specs: list[Spec]) -> str:
+
+def shard_map_call(ins: Sequence[Spec], outs: Sequence[Spec], *, check: bool = True) -> str:
+    def listed(specs: Sequence[Spec]) -> str:
         return format_spec(specs[0]) if len(set(specs)) == 1 else f"({', '.join(map(format_spec, specs))})"
 
-    ins, outs = listed(specs[: rule.operand_count]), listed(specs[rule.operand_count :])
-    code = f"jax.shard_map(f, mesh=mesh, in_specs={ins}, out_specs={outs})"
-    yield Fix(
-        f"The shards are independent. Say so by replacing the function f that is called here with\n{code}", tuple(specs)
-    )
+    unchecked = "" if check else ", check_vma=False"
+    return f"jax.shard_map(f, mesh=mesh, in_specs={listed(ins)}, out_specs={listed(outs)}{unchecked})"
 
 
 def _write_with_a_mask(ctx: CheckContext, op: Op) -> Iterator[Fix]:

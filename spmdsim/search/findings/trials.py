@@ -4,7 +4,7 @@
     trial      the module is edited and predicted again, down to the finished program
     outcome    how far the step and the peak fall. A fix must lower either enough, and raise the other little
 
-A trial takes about two predictions' time, so a large program gets only a few, and the largest stakes come first.
+A trial takes nearly a prediction's time, so there are only a few, and the largest stakes come first.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from spmdsim.records.collective import Collective
 from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.search.edits import Edit, merged
 from spmdsim.search.findings.context import Fix, Occurrence
+from spmdsim.search.mending import Gain
 from spmdsim.search.trying import predict_with
 
 _SHARE_OF_STEP, _SHARE_OF_PEAK = 0.03, 0.05
@@ -37,7 +38,11 @@ _BEARABLE = 0.25  # Of the step or of the peak, as the price of a saving in the 
 _NEARLY_ALL = 0.7  # Of the stake. A fix that saves this much ends the search.
 _NOISE = 0.005
 _KNOWN_OF_THE_GPU_ALONE = (narrow_collectives, cancel_all_gathers, permute_instead)
-_OPS_FOR_TRIALS, _FEWEST_TRIALS, _MOST_TRIALS = 36_000, 3, 24
+_MOST_TRIALS = 6
+_FEW_OPS = 50  # The trials of so small a program take no time to speak of, so it gets twice as many.
+_SHORTEST_STEP, _SMALLEST_PEAK = 1e-4, 16 << 20
+_PATIENCE = 1.5  # Failed trials that are put up with, for each time that a stake holds a gain that is just enough.
+_PLENTY = 0.01  # Of the memory that a job gets. To save less than this, no time at all is given up.
 
 
 class Saving(NamedTuple):
@@ -49,29 +54,27 @@ class Saving(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`after` is the prediction with the fix, if that could be tried."""
+    """`after` is the prediction with the fix, if that could be tried, and `cost` is that prediction's."""
 
     fix: Fix
     saving: Saving
     worth: float
     words: str
     after: Prediction | None = None
+    cost: Cost | None = None
 
 
 class Trials:
     def __init__(self, prediction: Prediction, placement: Placement) -> None:
         self._prediction, self._placement = prediction, placement
         self._known: dict[Hashable, tuple[Prediction, Cost] | None] = {}
-        self.count = 0
+        self.count = self.failures = 0
+        is_tiny = sum(1 for _ in prediction.annotated.module.walk()) < _FEW_OPS
+        self._most = _MOST_TRIALS * (2 if is_tiny else 1)
 
     @cached_property
     def cost(self) -> Cost:
         return self._priced(self._prediction)
-
-    @cached_property
-    def _most(self) -> int:
-        size = 1 + sum(1 for _ in self._prediction.annotated.module.walk())
-        return min(max(_OPS_FOR_TRIALS // size, _FEWEST_TRIALS), _MOST_TRIALS)
 
     def _priced(self, prediction: Prediction) -> Cost:
         """A plan for the CPU stands for any accelerator, so it does not count on what only the GPU is known to do."""
@@ -95,9 +98,9 @@ class Trials:
 
     def _seconds(self, c: Collective, found: Occurrence) -> float:
         """Its share of the time of what the later passes made of it. None of it, if they undo the waste."""
-        return (c.bytes * c.runs / max(self._sent[_purpose(c)], 1)) * sum(
+        return (c.bytes * c.runs / max(self._sent[purpose(c)], 1)) * sum(
             seconds
-            for (is_hoisted, dtype), seconds in self._finished[_purpose(c)].items()
+            for (is_hoisted, dtype), seconds in self._finished[purpose(c)].items()
             if (found.name != "sum-in-loop" or not is_hoisted) and (found.name != "late-cast" or dtype == c.dtype)
         )
 
@@ -107,13 +110,13 @@ class Trials:
         seconds: dict[Hashable, dict[tuple[bool, str], float]] = defaultdict(lambda: defaultdict(float))
         for c in self.cost.collectives:
             is_hoisted = c.why is not None and hoist_all_reduces.name in c.why.passes
-            seconds[_purpose(c)][is_hoisted, c.dtype] += self.cost.seconds_of(c) * c.runs
+            seconds[purpose(c)][is_hoisted, c.dtype] += self.cost.seconds_of(c) * c.runs
         return seconds
 
     @cached_property
     def _sent(self) -> dict[Hashable, int]:
         listed = collectives(self._prediction.partitioned.module)
-        return {purpose: alike.total_bytes for purpose, alike in listed.by(_purpose).items()}
+        return {each: alike.total_bytes for each, alike in listed.by(purpose).items()}
 
     def _shares(self, saving: Saving) -> tuple[float, float]:
         """Of the time and of the peak."""
@@ -129,6 +132,13 @@ class Trials:
         seconds, memory = self._shares(saving)
         return seconds + memory / (2 if memory > 0 else 20)
 
+    def is_worth_a_guess(self, gain: Gain) -> bool:
+        """A program with nothing to mend should pay for one trial at most. Only a large stake is worth more."""
+        return self.failures <= max(gain.size - 1, 0) * _PATIENCE
+
+    def gain(self, saving: Saving) -> Gain:
+        return Gain(saving.step_seconds / (self.cost.step_seconds or 1), saving.memory / (self.cost.peak_memory or 1))
+
     # The outcome
 
     def best(self, group: Sequence[Occurrence]) -> Outcome | None:
@@ -141,7 +151,9 @@ class Trials:
             if fix.edit is None:
                 if not passed:
                     return self._bounded(fix, stake)
-            elif outcome := self._tried(fix, fix.edit):
+            elif group[0].is_a_guess and not self.is_worth_a_guess(self.gain(stake)):
+                continue
+            elif outcome := self.tried(fix, whatever_it_saves=group[0].is_a_fault):
                 passed.append(outcome)
                 if outcome.worth >= _NEARLY_ALL * self.worth(stake) and self._keeps_results(outcome):
                     break
@@ -163,11 +175,13 @@ class Trials:
         if stake.memory > 0:
             parts.append(f"{format_bytes(stake.memory)} of a peak of {format_bytes(self.cost.peak_memory)}")
         price = f", and takes up to {format_bytes(-stake.memory)} more memory" if stake.memory < 0 else ""
-        words = f"Not tried, as it needs a new trace. On {self._chip} it saves at most {' and '.join(parts)}{price}."
+        most, chip = " and ".join(parts), self._placement.target.label
+        words = f"Not tried, as it needs a new trace. On {chip} it saves at most {most}{price}."
         return Outcome(fix, stake, self.worth(stake), words)
 
-    def _tried(self, fix: Fix, edit: Edit) -> Outcome | None:
-        if (predicted := self._predicted(edit)) is None:
+    def tried(self, fix: Fix, *, whatever_it_saves: bool = False) -> Outcome | None:
+        """None unless it passes its trial."""
+        if fix.edit is None or (predicted := self._predicted(fix.edit)) is None:
             return None
         old, (after, new) = self.cost, predicted
         saving = Saving(
@@ -176,11 +190,11 @@ class Trials:
         seconds, memory = self._shares(saving)
         is_faster = seconds >= _SHARE_OF_STEP and saving.step_seconds > _NOISE * old.step_seconds
         is_smaller = memory >= _SHARE_OF_PEAK
-        if not ((is_faster and self._has_room_for(-saving.memory)) or (is_smaller and self._is_worth_the_time(saving))):
+        helps = (is_faster and self._has_room_for(-saving.memory)) or (is_smaller and self._is_worth_the_time(saving))
+        if not (helps or whatever_it_saves):
+            self.failures += 1
             return None
-        step = _change("step", old.step_seconds, new.step_seconds, format_seconds)
-        peak = _change("peak", old.peak_memory, new.peak_memory, format_bytes)
-        return Outcome(fix, saving, self.worth(saving), f"Tried for {self._chip}: {step}, and {peak}.", after)
+        return Outcome(fix, saving, self.worth(saving), f"Tried {self._where}: {changes(old, new)}.", after, new)
 
     def _predicted(self, edit: Edit) -> tuple[Prediction, Cost] | None:
         """None once the trials are used up, and if the edited program is refused or has more that is guessed."""
@@ -199,16 +213,30 @@ class Trials:
         return more <= 0 or more <= (self.cost.margin if self.cost.fits else _BEARABLE * self.cost.peak_memory)
 
     def _is_worth_the_time(self, saving: Saving) -> bool:
-        """A short step may also take as long again as it would take to read the bytes that are saved."""
-        reading = saving.memory / self._placement.target.memory_bandwidth
-        return -saving.step_seconds <= max(_BEARABLE * self.cost.step_seconds, reading)
+        """To fit is worth any time. While memory is plentiful, the step may only move within an estimate's error."""
+        cost = self.cost
+        if not cost.fits or cost.is_close_call:
+            return 0 < -cost.margin <= saving.memory or -saving.step_seconds <= _BEARABLE * cost.step_seconds
+        is_much = saving.memory >= _PLENTY * cost.memory_limit
+        return -saving.step_seconds <= (_SHARE_OF_STEP * cost.step_seconds if is_much else 0)
 
     @property
-    def _chip(self) -> str:
-        return self._placement.target.label
+    def _where(self) -> str:
+        chip, platform = self._placement.target, self._prediction.options.platform
+        is_the_chips = platform == chip.platform
+        return (
+            f"for {chip.label}"
+            if is_the_chips
+            else f"on this plan for {platform.upper()}, at the speeds of {chip.label}"
+        )
 
 
-def _purpose(c: Collective) -> Hashable:
+def is_an_example(cost: Cost) -> bool:
+    """A program this small has nothing that is worth a search."""
+    return cost.step_seconds < _SHORTEST_STEP and cost.peak_memory < _SMALLEST_PEAK
+
+
+def purpose(c: Collective) -> Hashable:
     """What the later passes keep of a collective: the op that needs it, and whether it sums."""
     return c._op.origin or c._op.loc, c.kind in ("all_reduce", "reduce_scatter")
 
@@ -221,6 +249,11 @@ def _common_fixes(group: Sequence[Occurrence]) -> Iterator[Fix]:
         edits = [each.edit for each in alike if each.edit]
         names = folded(each.argument or "" for each in alike)
         yield fix._replace(text=fix.text.replace("<argument>", names), edit=merged(edits) if edits else None)
+
+
+def changes(old: Cost, new: Cost) -> str:
+    step = _change("step", old.step_seconds, new.step_seconds, format_seconds)
+    return f"{step}, and {_change('peak', old.peak_memory, new.peak_memory, format_bytes)}"
 
 
 def _change(what: str, old: float, new: float, formatted: Callable[[Any], str]) -> str:

@@ -26,6 +26,7 @@ from spmdsim.frontend import named
 from spmdsim.frontend.load import load
 from spmdsim.frontend.program import Program
 from spmdsim.ir import read
+from spmdsim.ir.ops import is_donated
 from spmdsim.plan import Plan
 from spmdsim.watching.compiles import Compile
 from spmdsim.watching.dry_run.arrays import Contents, VirtualArray, contents_of, lineage_of, placed
@@ -170,7 +171,7 @@ class Executable:
     def donated(self) -> list[int]:
         """The places of the arguments that a call deletes. JAX keeps those that no result can take."""
         attrs = self.program.module.main.arg_attrs[len(self._facts["ordered_effects"]) :] if self.program else ()
-        return [i for i, own in enumerate(attrs) if own.get("jax.buffer_donor") or "tf.aliasing_output" in own]
+        return [i for i, own in enumerate(attrs) if is_donated(own)]
 
 
 class EstimatedMemoryStats(SimpleNamespace):

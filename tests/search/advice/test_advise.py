@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 import spmdsim
 from spmdsim.cli.main import main
 from spmdsim.compiler.driver import predict_program
-from spmdsim.search.advice import paste
-from spmdsim.search.advice.layouts import Space
+from spmdsim.search.annotations import SITE, Annotations
+from spmdsim.search.dimensions import Dimensions
 from spmdsim.search.trying import edited_program, predict_with
 
 AMPLE = 1000  # Seconds: these searches end long before, so none depends on the clock.
@@ -155,12 +155,13 @@ def test_an_added_constraint_is_predicted_as_jax_would_trace_it():
 
     specs = P("data", "model"), P("model", "data"), P("data")
     args = [array(*shape, sharding=NamedSharding(mesh, s)) for shape, s in zip([(8, 16), (16, 8), (32, 8)], specs)]
-    space = Space(spmdsim.predict(gradient, *args)._prediction)
-    (site,) = [index for index, site in enumerate(space.sites) if site.example.shape == (32, 16)]
-    assert space.sites[site].backward
-    edit = space.edit(space.as_written._replace(added=((site, ("model", "data")),)))
-    added = spmdsim.Plan(predict_with(edit, space.given))
-    assert added.collectives == spmdsim.Plan(predict_program(edited_program(edit, space.given))).collectives
+    given = spmdsim.predict(gradient, *args)._prediction
+    annotations = Annotations(given, Dimensions(given), ())
+    (site,) = [index for index in annotations.of_kind(SITE) if annotations[index].shape == (32, 16)]
+    assert len(annotations[site].values) == 2
+    edit = annotations.edit({site: ("model", "data")})
+    added = spmdsim.Plan(predict_with(edit, given))
+    assert added.collectives == spmdsim.Plan(predict_program(edited_program(edit, given))).collectives
     pinned = functools.partial(
         gradient, pin=lambda h: lax.with_sharding_constraint(h, NamedSharding(mesh, P("model", "data")))
     )
@@ -193,15 +194,88 @@ def test_the_command(tmp_path, capsys):
     assert main(["advise", str(path), "--mesh", "x=2,x=2"]) == 2
 
 
-def test_an_optimizers_state_is_pasted_by_its_fields():
+def test_one_rule_covers_a_weight_in_every_layer_and_its_moments():
     optax, train_state = pytest.importorskip("optax"), pytest.importorskip("flax.training.train_state")
-    params = {"layers": [{"up": jnp.ones((2, 2)), "bias": jnp.ones(2)}] * 9}
-    state = train_state.TrainState.create(apply_fn=None, params=params, tx=optax.adam(0.1))
-    leaves, tree = jax.tree.flatten(state)
-    specs = [("x", None) if jnp.ndim(leaf) == 2 else () for leaf in leaves]
-    code = paste.literal(tree, specs, "state")
-    assert "mu={" in code and code.count("P(") < 10
-    pasted = eval(code, {"P": P, "state": state, "jax": jax})
-    whole = jax.tree.broadcast(pasted.opt_state[0], state.opt_state[0])
-    assert (whole.count, whole.nu["layers"][8]["up"]) == (P(), P("x", None))
-    jax.jit(lambda state: state, in_shardings=(jax.tree.map(lambda _: None, pasted),)).trace(state)
+    params = {"layers": [{"up": array(2048, 8192), "down": array(8192, 2048), "bias": array(2048)}] * 9}
+    state = jax.eval_shape(lambda p: train_state.TrainState.create(apply_fn=None, params=p, tx=optax.adam(0.1)), params)
+
+    def step(state, x):
+        def loss(params):
+            h = x
+            for layer in params["layers"]:
+                h = h + jnp.tanh(h @ layer["up"]) @ layer["down"] + layer["bias"]
+            return jnp.sum(h * h)
+
+        return state.apply_gradients(grads=jax.grad(loss)(state.params))
+
+    best = advise(step, state, array(64, 2048))[0]
+    code = pasted(best, state=state)
+    assert code["rules"] == {"down": P("model", None), "up": P(None, "model")}
+    assert code["in_specs"][0].opt_state[0].nu["layers"][8]["up"] == P(None, "model")
+    jitted = jax.jit(step, in_shardings=code["in_shardings"], out_shardings=code["out_shardings"])
+    assert spmdsim.predict(jitted, state, array(64, 2048)).cost().step_seconds == best.cost.step_seconds
+
+
+@jax.tree_util.register_pytree_node_class
+class Unnamed:
+    def __init__(self, *leaves):
+        self.leaves = leaves
+
+    def tree_flatten(self):
+        return self.leaves, None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+def test_code_for_a_pytree_without_keys_needs_only_the_arguments():
+    def gradients(model, x):
+        return jax.grad(lambda model: mlp(x, *model.leaves).sum())(model)
+
+    model = Unnamed(array(8192, 32768), array(32768, 8192))
+    code = pasted(advise(gradients, model, array(8, 8192))[0], model=model)
+    assert code["in_specs"][0].leaves == code["out_specs"].leaves == (P(None, "model"), P("model", None))
+
+
+def test_explicit_axes_get_specs_that_a_new_trace_bears_out():
+    def explicit(x, w1, w2):
+        return jnp.dot(jax.nn.relu(x @ w1), w2, out_sharding=P())
+
+    shapes = (8, 8192), (8192, 32768), (32768, 8192)
+    with jax.set_mesh(jax.make_mesh((8,), ("model",), axis_types=(AxisType.Explicit,))):
+        best = advise(explicit, *(array(*shape, sharding=P()) for shape in shapes))[0]
+        again = spmdsim.predict(explicit, *(array(*shape, sharding=s) for shape, s in zip(shapes, best.in_specs)))
+    assert "AxisType.Explicit" in best.code and best.in_specs[1] == P(None, "model")
+    assert again.cost("tpu-v5e").step_seconds == pytest.approx(best.cost.step_seconds)
+
+
+def test_a_shard_map_stays_and_the_rest_is_searched():
+    mesh = auto_mesh(model=8)
+
+    def mapped(x, w1, w2):
+        return mlp(jax.shard_map(jnp.sin, mesh=mesh, in_specs=P(), out_specs=P())(x), w1, w2)
+
+    whole = NamedSharding(mesh, P())
+    advice = advise(mapped, *(array(*shape, sharding=whole) for shape in [(8, 8192), (8192, 32768), (32768, 8192)]))
+    assert advice[0].in_specs[1:] == (P(None, "model"), P("model", None))
+    assert "Left as it is: the specs of the shard_map at test_advise.py" in str(advice)
+
+
+def test_one_long_sequence_is_split_along_its_length():
+    def attention(x, q, k):
+        return jax.nn.softmax(jnp.einsum("btk,bsk->bts", x @ q, x @ k)) @ x
+
+    best = advise(attention, array(1, 32768, 128), array(128, 128), array(128, 128), target="h100")[0]
+    assert best.in_specs[0][1] and best.cost.step_seconds < 0.2 * (best.cost.step_seconds + best.saving)
+
+
+def test_large_experts_stay_where_they_are():
+    def experts(x, gate, up, down):
+        shares = jax.nn.softmax(jnp.einsum("gsd,dec->gsec", x, gate))
+        hidden = jax.nn.relu(jnp.einsum("egcd,edf->egcf", jnp.einsum("gsd,gsec->egcd", x, shares), up))
+        return jnp.einsum("egcd,gsec->gsd", jnp.einsum("egcf,efd->egcd", hidden, down), shares)
+
+    args = array(16, 1024, 4096), array(4096, 16, 64), array(16, 4096, 14336), array(16, 14336, 4096)
+    _, _, up, down = advise(experts, *args, target="h100")[0].in_specs
+    assert up[0] and up[0] == down[0]

@@ -44,7 +44,7 @@ SUMS_IN_A_SCAN = (
     lambda hs: lax.map(lambda h: on.pin(h.T @ h, "x"), hs),
     on.arg((8, 65536, WIDTH), None, "x", dtype=BF16),
 )
-SMALL_SUMS = lambda xs: [on.pin(x.sum(0)) for x in xs], [on.arg((8, 128), "x")] * 20
+SMALL_SUMS = on.manual(lambda xs: [lax.psum(x, "x") for x in xs], ("x",), ()), [on.arg((8, 128), "x")] * 20
 SPLIT = on.arg((WIDTH, 4 * WIDTH), None, "x", dtype=BF16), on.arg((4 * WIDTH, WIDTH), "x", dtype=BF16)
 
 

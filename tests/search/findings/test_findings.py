@@ -203,9 +203,9 @@ def test_a_large_argument_that_every_device_holds():
     def lookup(table, ids):
         return table[ids]
 
-    table, ids = line.arg((1 << 16, 256)), line.arg((64,), "a", dtype=jnp.int32)
+    table, ids = line.arg((1 << 24, 256)), line.arg((64,), "a", dtype=jnp.int32)
     finding = only("replicated-value", lookup, table, ids)
-    assert (finding.argument, finding.bytes) == ("table", 48 << 20)
+    assert (finding.argument, finding.bytes) == ("table", 12 << 30)
     assert (
         spmdsim.predict(lookup, line.arg(table.shape, *finding.specs[0]), ids).findings.only("replicated-value") == []
     )
@@ -281,7 +281,7 @@ def test_what_a_scan_stacks_is_one_finding_whose_fix_is_in_the_body():
 
     x = grid.arg((1024, 1024), "x")
     (finding,) = spmdsim.predict(lambda x: stack(x, "x"), x).findings
-    assert (finding.name, finding.specs) == ("replicated-value", (("x", "y"),))
+    assert (finding.name, finding.specs) == ("replicated-value", ((("x", "y"), None),))
     assert not spmdsim.predict(lambda x: stack(x, *finding.specs[0]), x).findings
 
 

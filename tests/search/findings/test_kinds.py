@@ -1,5 +1,7 @@
 """The kinds of waste that people meet. Each program is written with its mistake, and with the remedy that is given."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -44,9 +46,10 @@ def moved_weights(mended):
 
 def late_cast(mended):
     def f(x, w):
-        return x @ (on.pin(on.pin(w.astype(BF16), "a")) if mended else on.pin(w).astype(BF16))
+        gather = functools.partial(lax.all_gather, axis_name="a", tiled=True)
+        return x @ (gather(w.astype(BF16)) if mended else gather(w).astype(BF16))
 
-    return f, on.arg((8192, 4096), "a", dtype=BF16), on.arg((4096, 8192), "a")
+    return on.manual(f, P("a"), P("a")), on.arg((8192, 4096), "a", dtype=BF16), on.arg((4096, 8192), "a")
 
 
 def kept_gather(mended):

@@ -10,7 +10,10 @@ from programs import SMALL, written
 
 import spmdsim
 from spmdsim.ir import write
-from spmdsim.search.findings import machine, verdicts
+from spmdsim.search.findings import machine
+from spmdsim.search.findings.context import CheckContext
+from spmdsim.search.findings.trials import Trials
+from spmdsim.search.findings.verdicts import verdicts
 from spmdsim.xla.worker import _left_open
 
 
@@ -47,7 +50,8 @@ def test_xla_confirms_the_saving_and_gives_the_same_numbers(family, least):
     for case in written(family):
         lowered, arrays = case.lower()
         plan = spmdsim.predict(lowered)
-        for verdict in verdicts(plan._prediction, frozenset(), machine(plan._prediction)[1]):
+        given, (_, placement) = plan._prediction, machine(plan._prediction)
+        for verdict in verdicts(CheckContext(given, frozenset(), placement.target), Trials(given, placement)):
             if verdict.outcome.after:
                 confirm(plan, verdict.outcome.after, jax.tree.leaves(arrays()))
                 confirmed += 1

@@ -1,0 +1,156 @@
+"""Findings by search: the edits that `mending.py` proposes are predicted, and the best for each mistake is told.
+
+Such a finding first has the general name `costly-sharding`. If its fix also cures what one of the checks has found,
+it takes that check's name and reason.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from spmdsim.cost.estimate import Cost
+from spmdsim.records.collective import Collective
+from spmdsim.records.units import format_seconds
+from spmdsim.records.wording import action
+from spmdsim.search.annotations import CONSTRAINT, SITE
+from spmdsim.search.findings.context import COSTLY_SHARDING, CheckContext, Fix, Occurrence, only
+from spmdsim.search.findings.instructions import instruction, subject_of
+from spmdsim.search.findings.trials import Outcome, Trials, is_an_example
+from spmdsim.search.mending import Mender, Proposal
+from spmdsim.sharding.spec import format_spec, spec_axes
+
+_MOST_TRIALS = 4
+_CLOSE = 0.75  # Of a sketched gain. Another that is this near may really be larger.
+_MOST_OF_IT = 0.9  # Of a gain. A smaller edit that wins this much is the better fix.
+_NOTICED = 0.02  # Of the step.
+
+
+class _Passed(NamedTuple):
+    worth: float
+    proposal: Proposal
+    outcome: Outcome
+
+
+def searched(ctx: CheckContext, trials: Trials) -> Iterator[tuple[Occurrence, Outcome]]:
+    cost = trials.cost
+    if is_an_example(cost) or ctx.mesh.size == 1 or ctx.prediction.annotated.module.per_device:
+        return
+    mender, end = Mender(ctx.annotations, cost), trials.count + _MOST_TRIALS
+    left = mender.proposals()
+    while left and (best := _best(ctx, mender, left, trials, end)):
+        outcome = _by_removing(ctx, best, trials) or _with_a_reordering(ctx, best, left, trials)
+        yield _occurrence(ctx, best.proposal, cost, outcome), outcome
+        apart = (each for each in left if best.proposal.changes.keys().isdisjoint(each.changes))
+        left = [each for each in apart if mender.gain_after(best.proposal, each).size >= 1]
+
+
+def _best(ctx: CheckContext, mender: Mender, left: Sequence[Proposal], trials: Trials, end: int) -> _Passed | None:
+    """Tries the best of the proposals, and those that may really be better or are smaller."""
+    first, *others = _distinct(left)
+    passed = list(filter(None, [_tried(ctx, first, trials)] if trials.count < end else []))
+    if not passed and others and trials.count < end:  # The sketch has erred, so the habits of the program count more.
+        second = max(others, key=lambda each: (each.gain.size >= 1, each.trust))
+        if (second.gain.size >= 1 and second.trust > first.trust) or trials.is_worth_a_guess(second.gain):
+            passed += filter(None, [_tried(ctx, second, trials)])
+    for proposal in others if passed else ():
+        leader = max(passed, key=lambda each: each.worth)
+        standard = min(max(leader.worth, mender.rank(leader.proposal)), mender.rank(first))
+        if trials.count >= end or mender.rank(proposal) < _CLOSE * standard:
+            break
+        passed += filter(None, [_tried(ctx, proposal, trials)])
+    enough = _MOST_OF_IT * max((each.worth for each in passed), default=0)
+    return min(passed, key=lambda each: (each.worth < enough, len(each.outcome.fix.specs), -each.worth), default=None)
+
+
+def _distinct(proposals: Iterable[Proposal]) -> Iterable[Proposal]:
+    """Those that change the same annotations for the same gain are mirror images, and one stands for all."""
+    first: dict[Hashable, Proposal] = {}
+    for each in proposals:
+        first.setdefault((frozenset(each.changes), round(each.gain.time, 3), round(each.gain.memory, 3)), each)
+    return first.values()
+
+
+def _tried(ctx: CheckContext, proposal: Proposal, trials: Trials) -> _Passed | None:
+    if outcome := trials.tried(instruction(ctx, proposal.changes)):
+        gain = trials.gain(outcome.saving)
+        if gain.size >= 1 and gain.is_bearable(trials.cost):
+            return _Passed(gain.worth(trials.cost), proposal, outcome)
+        trials.failures += 1
+    return None
+
+
+def _by_removing(ctx: CheckContext, best: _Passed, trials: Trials) -> Outcome | None:
+    """A constraint that is to change may do more harm than good with any spec, as in a helper that all layers call."""
+    index, *others = best.proposal.changes
+    if others or ctx.annotations[index].kind != CONSTRAINT or ctx.is_explicit:
+        return None
+    removed = trials.tried(Fix(f"Remove {subject_of(ctx, [index])}.", edit=ctx.annotations.edit({index: None})))
+    return removed if removed and removed.worth > best.outcome.worth + _NOTICED else None
+
+
+def _with_a_reordering(ctx: CheckContext, best: _Passed, left: Sequence[Proposal], trials: Trials) -> Outcome:
+    """Another order of a dimension's axes leaves every shard's shape as it is, so it is told even if it saves less."""
+
+    def only_reorders(proposal: Proposal) -> bool:
+        pairs = ((ctx.annotations[index].spec, spec or ()) for index, spec in proposal.changes.items())
+        return all([*map(set, spec_axes(old))] == [*map(set, spec_axes(new))] for old, new in pairs)
+
+    outcome = best.outcome
+    simplest = next((each for each in left if each.gain.size >= 1 and only_reorders(each)), None)
+    if only_reorders(best.proposal) or not simplest or not (other := _tried(ctx, simplest, trials)):
+        return outcome
+    fix, told = other.outcome.fix, format_seconds(other.outcome.saving.step_seconds)
+    prose, *code = outcome.fix.text.split("\n")
+    alternative = f"Or only reorder the axes, which saves {told}: {fix.text[0].lower()}{fix.text[1:]}"
+    text = "\n".join([prose, *code, alternative]) if code else f"{prose} {alternative}"
+    return outcome._replace(fix=outcome.fix._replace(text=text, specs=(*outcome.fix.specs, *fix.specs)))
+
+
+def _occurrence(ctx: CheckContext, proposal: Proposal, before: Cost, outcome: Outcome) -> Occurrence:
+    """Says what the fix takes away, from the two predictions."""
+    assert outcome.cost
+    first = ctx.annotations[proposal.moves[0].annotations[0]]
+    now, subject = format_spec(first.spec), subject_of(ctx, proposal.moves[0].annotations)
+    if first.kind == CONSTRAINT and first.source.stack:
+        count = len({ctx.line(ctx.annotations[index].source) for index in proposal.moves[0].annotations})
+        subject = "this constraint" + (f" and {count - 1} like it" if count > 1 else "")
+    causes = {SITE: f"<subject> left to propagation, which gives it {now}", CONSTRAINT: f"{now} in <subject>"}
+    cause = causes.get(first.kind, f"<subject> sharded as {now}")
+    old, new = (_seconds_by_line(ctx, cost) for cost in (before, outcome.cost))
+    saved, moved, held, seconds = old - new, list[Collective](), 0, 0.0
+    computing = before.compute_seconds - outcome.cost.compute_seconds
+    if outcome.saving.step_seconds / before.step_seconds < outcome.saving.memory / before.peak_memory / 2:
+        effect, held = "each device holds more than it needs to", outcome.saving.memory
+    elif saved and saved.total() > computing:
+        lines = {line for line, _ in saved if saved[line, _] > old[line, _] / 2}
+        moved = [c for c in ctx.collectives if _line(ctx, c) in lines]
+        ((line, what), most), *_ = saved.most_common(1)
+        source = next(c.source for c in before.collectives if _line(ctx, c) == line)
+        effect = f"the {what}{ctx.at(source)} takes {format_seconds(most)} that it need not"
+        effect += ", and so do others" if saved.total() > 1.25 * most else ""
+        seconds = 0 if moved else saved.total()
+    else:
+        effect, seconds = "devices repeat work that they could share out", computing
+    return Occurrence(
+        COSTLY_SHARDING,
+        first.source,
+        f"With {cause}, {effect}.",
+        subject,
+        only(outcome.fix),
+        moved,
+        held,
+        seconds=seconds,
+    )
+
+
+def _line(ctx: CheckContext, c: Collective) -> Hashable:
+    return c.source.skipping(ctx.skip).shown_frames, c.axes
+
+
+def _seconds_by_line(ctx: CheckContext, cost: Cost) -> Counter[tuple[Hashable, str]]:
+    seconds: Counter[tuple[Hashable, str]] = Counter()
+    for c in cost.collectives:
+        seconds[_line(ctx, c), action(c)] += cost.seconds_of(c) * c.runs  # type: ignore[assignment]
+    return seconds
