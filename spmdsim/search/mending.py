@@ -26,10 +26,11 @@ _MORE_TIME, _MORE_MEMORY = 0.25, 0.15  # and what it may cost in the other.
 _LEAST_EXPOSED = 0.3
 _A_LITTLE_TIME = 0.05  # While memory is plentiful.
 _PROMISING = 0.7  # Of what an edit must save. A sketch can be that far off.
+_TRUSTED, _PROMISING_IF_UNUSUAL = 0.75, 2
 _GOOD_SHARE = 0.15  # Of the gain so far, for one more move.
 _MOST_MOVES, _FOLLOWED = 4, 2
 _FEWEST_OPS = 300  # A smaller program gets the effort of one this large.
-_FIRST_EFFORT, _SECOND_EFFORT, _EFFORT_TO_FOLLOW = 1.2, 8, 1  # Nodes that are sketched, for each op of the program.
+_FIRST_EFFORT, _SECOND_EFFORT, _EFFORT_TO_FOLLOW = 1.2, 4, 1  # Nodes that are sketched, for each op of the program.
 
 
 class Gain(NamedTuple):
@@ -62,6 +63,11 @@ class Proposal(NamedTuple):
     trust: float = 1.0
 
     @property
+    def promise(self) -> float:
+        """1 if it is just worth a prediction. A move that the program's own habits do not call for must gain more."""
+        return self.gain.size / (_PROMISING if self.trust >= _TRUSTED else _PROMISING_IF_UNUSUAL)
+
+    @property
     def changes(self) -> dict[int, Spec | None]:
         return {index: move.spec for move in self.moves for index in move.annotations}
 
@@ -86,11 +92,11 @@ class Mender:
 
     def proposals(self) -> list[Proposal]:
         """Those that promise enough, best first."""
-        if not any(each.gain.size >= _PROMISING / 2 for each in self._after(self._nothing, _FIRST_EFFORT, usual=True)):
+        if not any(each.promise >= 1 / 2 for each in self._after(self._nothing, _FIRST_EFFORT, usual=True)):
             return []
         found = self._ranked(self._after(self._nothing, _SECOND_EFFORT))
-        followed = [self._followed(each) for each in found[:_FOLLOWED] if each.gain.size >= _PROMISING / 2]
-        promising = (each for each in (*followed, *found) if each.gain.size >= _PROMISING)
+        followed = [self._followed(each) for each in found[:_FOLLOWED] if each.promise >= 1 / 2]
+        promising = (each for each in (*followed, *found) if each.promise >= 1)
         return self._ranked({each.choice: each for each in map(self._trimmed, promising)}.values())
 
     def gain_after(self, done: Proposal, proposal: Proposal) -> Gain:
@@ -144,7 +150,13 @@ class Mender:
             proposal = self._with(done, move)
             is_a_mistake = proposal.gain.time - done.gain.time > _SHARE_OF_STEP or not self._shards_the_state(move)
             if proposal.gain.is_bearable(self._cost) and is_a_mistake:
-                yield proposal._replace(trust=min(done.trust, _trust(agreement)))
+                trust = max(_trust(agreement), _TRUSTED if self.only_reorders(move) else 0)
+                yield proposal._replace(trust=min(done.trust, trust))
+
+    def only_reorders(self, move: Move) -> bool:
+        """Another order of a dimension's axes leaves the shape of every shard as it is."""
+        old, new = (spec_axes(spec or ()) for spec in (self._annotations[move.annotations[0]].spec, move.spec))
+        return [*map(set, old)] == [*map(set, new)]
 
     def _shards_the_state(self, move: Move) -> bool:
         """Plain data parallelism copies every weight on purpose. That is questioned only once memory is short."""

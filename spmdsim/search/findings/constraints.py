@@ -133,7 +133,9 @@ def moved_weights(ctx: CheckContext) -> Iterator[Occurrence]:
         subject = folded(ctx.moved(each.reshard) for each in gathered)
         fixes = partial(_moving_activations, ctx, gathered, axes)
         name = "moved-weights" if larger == "weights" else COSTLY_SHARDING
-        yield Occurrence(name, first.matmul.loc.source, message, subject, fixes, moved)
+        yield Occurrence(
+            name, first.matmul.loc.source, message, subject, fixes, moved, is_a_guess=name == COSTLY_SHARDING
+        )
 
 
 def _sides(ctx: CheckContext, gathered: Sequence[_Gathered]) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from spmdsim.search.findings.context import COSTLY_SHARDING, CheckContext, Fix, 
 from spmdsim.search.findings.instructions import instruction, subject_of
 from spmdsim.search.findings.trials import Outcome, Trials, is_an_example
 from spmdsim.search.mending import Mender, Proposal
-from spmdsim.sharding.spec import format_spec, spec_axes
+from spmdsim.sharding.spec import format_spec
 
 _MOST_TRIALS = 4
 _CLOSE = 0.75  # Of a sketched gain. Another that is this near may really be larger.
@@ -40,7 +40,7 @@ def searched(ctx: CheckContext, trials: Trials) -> Iterator[tuple[Occurrence, Ou
     mender, end = Mender(ctx.annotations, cost), trials.count + _MOST_TRIALS
     left = mender.proposals()
     while left and (best := _best(ctx, mender, left, trials, end)):
-        outcome = _by_removing(ctx, best, trials) or _with_a_reordering(ctx, best, left, trials)
+        outcome = _by_removing(ctx, best, trials) or _with_a_reordering(ctx, mender, best, left, trials)
         yield _occurrence(ctx, best.proposal, cost, outcome), outcome
         apart = (each for each in left if best.proposal.changes.keys().isdisjoint(each.changes))
         left = [each for each in apart if mender.gain_after(best.proposal, each).size >= 1]
@@ -90,16 +90,12 @@ def _by_removing(ctx: CheckContext, best: _Passed, trials: Trials) -> Outcome | 
     return removed if removed and removed.worth > best.outcome.worth + _NOTICED else None
 
 
-def _with_a_reordering(ctx: CheckContext, best: _Passed, left: Sequence[Proposal], trials: Trials) -> Outcome:
-    """Another order of a dimension's axes leaves every shard's shape as it is, so it is told even if it saves less."""
-
-    def only_reorders(proposal: Proposal) -> bool:
-        pairs = ((ctx.annotations[index].spec, spec or ()) for index, spec in proposal.changes.items())
-        return all([*map(set, spec_axes(old))] == [*map(set, spec_axes(new))] for old, new in pairs)
-
-    outcome = best.outcome
-    simplest = next((each for each in left if each.gain.size >= 1 and only_reorders(each)), None)
-    if only_reorders(best.proposal) or not simplest or not (other := _tried(ctx, simplest, trials)):
+def _with_a_reordering(
+    ctx: CheckContext, mender: Mender, best: _Passed, left: Sequence[Proposal], trials: Trials
+) -> Outcome:
+    """That is the smallest edit of all, so it is told even if it saves less."""
+    outcome, reorderings = best.outcome, [each for each in left if all(map(mender.only_reorders, each.moves))]
+    if not reorderings or best.proposal in reorderings or not (other := _tried(ctx, reorderings[0], trials)):
         return outcome
     fix, told = other.outcome.fix, format_seconds(other.outcome.saving.step_seconds)
     prose, *code = outcome.fix.text.split("\n")
