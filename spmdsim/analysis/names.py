@@ -32,9 +32,10 @@ def result_names(prediction: Prediction) -> list[str]:
     main = prediction.program.module.main
     paths = [attrs.get("jax.result_info") for attrs in main.result_attrs] or [None] * len(main.body.returns)
     aliases = zip((attrs.get("tf.aliasing_output") for attrs in main.arg_attrs), argument_names(prediction))
-    # JAX returns the last value of each ref that it was given, under an empty path.
-    refs = {index: f"{REF} {name}" for index, name in aliases if index is not None and paths[index] == ""}
-    return [path or refs.get(index, f"result {index}") for index, path in enumerate(paths)]
+    # JAX also returns the last value of each ref that it was given. Its older releases give that an empty path.
+    returned = {index for index in prediction.program.convention.results if paths[index] != ""}
+    refs = {index: f"{REF} {name}" for index, name in aliases if index is not None and index not in returned}
+    return [refs.get(index) or path or f"result {index}" for index, path in enumerate(paths)]
 
 
 def fold_numbers(name: str) -> str:

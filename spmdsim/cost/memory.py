@@ -67,7 +67,6 @@ class Memory:
     beside_bytes: int
     """What the device holds that XLA knows nothing of: unread arguments, and a script's other arrays."""
     timeline: list[tuple[Op, int]]
-    peak_op: Op | None
     _step: int
     _assignment: Assignment
     _prediction: Prediction
@@ -150,7 +149,6 @@ def memory(prediction: Prediction, moments: Mapping[Block, Moments] | None = Non
         donated_bytes=_total(kernels, donated),
         beside_bytes=beside,
         timeline=list(zip(assignment.steps, during, strict=True)),
-        peak_op=assignment.steps[step] if during else None,
         _step=step,
         _assignment=assignment,
         _prediction=prediction,

@@ -86,30 +86,3 @@ class Script(NamedTuple):
             ) from None
         finally:
             sys.argv = argv
-
-    @contextlib.contextmanager
-    def forgotten_afterwards(self) -> Iterator[None]:
-        """Undoes what it did to JAX's settings, and forgets its own modules, so that the next one starts afresh."""
-        import jax
-
-        settings, mesh = dict(jax.config.values), jax.sharding.get_mesh()
-        search_path, modules = list(sys.path), set(sys.modules)
-        try:
-            yield
-        finally:
-            jax.set_mesh(mesh)
-            for name, value in settings.items():
-                if name != "jax_num_cpu_devices" and jax.config.values[name] != value:
-                    jax.config.update(name, value)
-            own = []
-            for name in sys.modules.keys() - modules:
-                top, spec = (
-                    self.path.resolve().parent / name.partition(".")[0],
-                    getattr(sys.modules[name], "__spec__", None),
-                )
-                places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
-                if any(Path(place).is_relative_to(top) or place == f"{top}.py" for place in places):
-                    own.append(name)
-            for name in own:
-                del sys.modules[name]
-            sys.path[:] = search_path

@@ -108,3 +108,13 @@ def test_under_explicit_axes_only_out_shardings_that_were_given_are_blamed():
     told = [plan.explain(f"result[{i}]").partition("\n")[0].partition(": ")[2] for i in range(5)]
     assert told[:3] == ["@a from argument moment.", "@a from argument moment.", "replicated, like argument w."]
     assert told[3].startswith("@a from the constraint at") and told[4] == "@a from the out_shardings of result[4]."
+
+
+def test_what_is_written_to_a_ref_is_blamed_on_the_ref():
+    def write(new, ref):
+        ref[...] = new
+
+    on = On(i=2, j=2)
+    new, old = (jax.device_put(jnp.ones((4, 4)), on.named(*spec)) for spec in ("ji", "ij"))
+    said = spmdsim.predict(write, new, jax.new_ref(old)).explain()
+    assert "from the ref in argument" in said and "out_shardings" not in said
