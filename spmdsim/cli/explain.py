@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(_as_json(parts), indent=2))
     else:
-        hidden = ["collectives"] + ["findings"] * (options.subject is not None and not options.fail_on)
+        hidden = ["collectives"] + (["findings"] if options.subject is not None and not options.fail_on else [])
         shown = [str(part) for name, part in parts.items() if name not in hidden]
         if seen.cost and options.subject is None:
             from spmdsim.report.screen import opening

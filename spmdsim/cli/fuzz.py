@@ -110,8 +110,8 @@ def _summary(campaign: Campaign) -> str:
     from spmdsim.records.units import counted
     from spmdsim.xla.fuzzing import KINDS
 
-    skipped = f", besides {campaign.skipped} that JAX would not lower" * bool(campaign.skipped)
-    xla = f"jax {campaign.bench.child.jax_version}" + " for GPU" * (campaign.bench.platform == "gpu")
+    skipped = f", besides {campaign.skipped} that JAX would not lower" if campaign.skipped else ""
+    xla = f"jax {campaign.bench.child.jax_version}" + (" for GPU" if campaign.bench.platform == "gpu" else "")
     lines = [f"Tried {counted(campaign.tried, 'program')} on {xla}{skipped}."]
     for kind in campaign.kinds:
         lines.append(f"{kind}: {campaign.counts[kind]} in which {KINDS[kind]}")

@@ -72,7 +72,7 @@ def _within_slice(shape: Sequence[int], axes: Sequence[PhysicalAxis], device_kin
     chips = zip(x.tolist(), y.tolist(), z.tolist())
     devices = [_Device(i, chip, on_chip, kind) for i, (chip, on_chip) in enumerate(zip(chips, core.tolist()))]
     mesh = mesh_utils.create_device_mesh([n for n in shape if n > 1], devices, allow_split_physical_axes=True)
-    return np.column_stack([x, y, z][: len(torus)] + [core] * has_cores)[[device.id for device in mesh.flat]]
+    return np.column_stack([x, y, z][: len(torus)] + ([core] if has_cores else []))[[device.id for device in mesh.flat]]
 
 
 def as_asked(

@@ -437,7 +437,7 @@ def _room(options: Options, limit: MemoryLimit, used: Memory) -> int:
 def mesh_axes(prediction: Prediction) -> list[tuple[str, int]]:
     module = prediction.partitioned.module
     axes = list(prediction.mesh.shape.items()) if prediction.mesh else [("partitions", module.partitions)]
-    return [("replicas", module.replicas)] * (module.replicas > 1) + axes
+    return ([("replicas", module.replicas)] if module.replicas > 1 else []) + axes
 
 
 def _line(collective: Collective) -> Hashable:

@@ -175,7 +175,7 @@ def _checked_shape(shape: tuple[int, ...], target: Target, chips: int, cores: in
         largest = "x".join(map(str, target.largest_slice))
         raise TargetError(f"{target.name} has no slice of {text}: its largest is {largest}. Use several smaller ones.")
     if chips % math.prod(shape):
-        devices = f"{chips * cores} devices" + ", two to a chip," * (cores > 1)
+        devices = f"{chips * cores} devices" + (", two to a chip," if cores > 1 else "")
         raise TargetError(f"The mesh's {devices} do not fill whole slices of {text}. Give a shape that divides them.")
     return shape
 

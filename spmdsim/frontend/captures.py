@@ -76,4 +76,6 @@ def copied_whole(arrays: Sequence[jax.Array]) -> Caveat:
 
 
 def _listed(arrays: Sequence[jax.Array]) -> str:
-    return format_type(arrays[0].dtype.name, arrays[0].shape) + f" and {len(arrays) - 1} more" * (len(arrays) > 1)
+    return format_type(arrays[0].dtype.name, arrays[0].shape) + (
+        f" and {len(arrays) - 1} more" if len(arrays) > 1 else ""
+    )

@@ -171,7 +171,10 @@ def from_lowered(lowered: jax.stages.Lowered, traced: jax.stages.Traced | None =
         compiler_options=lowering.compiler_options,
         partition_callbacks=lowering.partition_callbacks,
         unread=unread.of_lowered(lowered, traced, slots),
-        caveats=(*[_REFS_ARE_NOT_WRITTEN] * (lowering.refs is not None), *_unread_mesh(lowered, module.partitions)),
+        caveats=(
+            *([_REFS_ARE_NOT_WRITTEN] if lowering.refs is not None else []),
+            *_unread_mesh(lowered, module.partitions),
+        ),
     )
 
 
@@ -227,7 +230,7 @@ def from_exported(
     module, _ = saved.parse(bytes(exported.mlir_module_serialized))
     checks.count_partitions(module)
     tokens = len(exported.ordered_effects)
-    chooser = [_constant(np.int32(exported.platforms.index(platform)))] * (len(exported.platforms) > 1)
+    chooser = [_constant(np.int32(exported.platforms.index(platform)))] if len(exported.platforms) > 1 else []
     slots = (*chooser, *[Slot()] * tokens, *map(Slot, exported.module_kept_var_idx))
     results = tuple(range(tokens, tokens + len(exported.out_avals)))
     dtypes = tuple(aval.dtype for aval in exported.out_avals)

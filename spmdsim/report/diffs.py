@@ -163,7 +163,7 @@ def _rows(rows: Sequence[_Row], limit: int | None) -> str:
         merged = sorted(kept, key=lambda row: "-+~".find(row[0]))
     table, reasons = [], []
     for mark, text, sent, why, sources in merged:
-        repeats = f"{len(sources)} × " * (len(sources) > 1)
+        repeats = f"{len(sources)} × " if len(sources) > 1 else ""
         where = place(sources) + _caller(sources[0]) if sources[0].stack else folded(source.scope for source in sources)
         table.append([f"{mark or ' '} {repeats}{text}", (_signed if mark else format_bytes)(sent), where])
         reasons.append([f"      {why}"] if why else [])
@@ -209,7 +209,7 @@ def _loop_cells(outline: Outline) -> list[str]:
         for depth, count, ops, _ in outline.loops
     )
     repeats = ((cell, len(list(run))) for cell, run in itertools.groupby(cells))
-    return [cell + f", {n} such loops" * (n > 1) for cell, n in repeats]
+    return [cell + (f", {n} such loops" if n > 1 else "") for cell, n in repeats]
 
 
 def sameness(names: Sequence[str], outlines: Sequence[Outline]) -> str:

@@ -121,7 +121,7 @@ def _result(c: Collective) -> str:
 def _where(same: Collectives) -> str:
     phase = same[0].source.phase
     known = place([c.source for c in same]) if same[0].source.stack else ""
-    return known + f", {phase}" * (phase != "forward")
+    return known + (f", {phase}" if phase != "forward" else "")
 
 
 def _collectives(listed: Collectives) -> str:
@@ -157,12 +157,12 @@ def _plan(prediction: Prediction) -> str:
 
 def _diff(changes: Any) -> str:
     def row(word: str, same: Collectives, change: int) -> tuple[str, ...]:
-        name = f"{len(same)} × " * (len(same) > 1) + action(same[0])
+        name = (f"{len(same)} × " if len(same) > 1 else "") + action(same[0])
         return (
             word,
             name,
             _result(same[0]),
-            "+" * (change > 0) + format_bytes(change),
+            ("+" if change > 0 else "") + format_bytes(change),
             _where(same),
             str(same[0].why or ""),
         )

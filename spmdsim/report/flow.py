@@ -84,7 +84,7 @@ def spec_label(value: Value | None, manual: tuple[str, ...] = ()) -> str:
     while dims and dims[-1] == "None":
         dims.pop()
     dims += [f"unreduced={format_axes(sharding.unreduced)}"] if sharding and sharding.unreduced else []
-    parts = [f"P({', '.join(dims)})"] * bool(dims) + ["in a shard_map"] * bool(manual)
+    parts = ([f"P({', '.join(dims)})"] if dims else []) + (["in a shard_map"] if manual else [])
     return " ".join(parts) or REPLICATED
 
 
@@ -259,7 +259,7 @@ def _by_scope(node: Node, depth: int | None = None) -> tuple[Hashable, ...]:
 def _by_file(node: Node) -> tuple[Hashable, ...]:
     if node.role != "op":
         return f"{node.role}s", ""
-    return node.where.line.rpartition(":")[0] or "other ops", "backward" * bool(node.where.phase)
+    return node.where.line.rpartition(":")[0] or "other ops", "backward" if node.where.phase else ""
 
 
 def _mark_epilogues(nodes: list[Node]) -> None:

@@ -50,10 +50,10 @@ def table(prediction: Prediction, *, alone: bool = True) -> str:
     flagged, skip = _flagged(found), helpers(prediction)
     rows: list[_Row] = [("", "#", "sent", "runs", "collective", "array", "where", "why")]
     for index, c in enumerate(listed):
-        where = str(c.source.skipping(skip)) + f", {c.source.phase}" * (c.source.phase != "forward")
+        where = str(c.source.skipping(skip)) + (f", {c.source.phase}" if c.source.phase != "forward" else "")
         where += _branch([c])
         cells = (str(index), format_bytes(c.bytes * c.runs), format_runs([c]), action(c), _array(c), where, _cause(c))
-        rows.append(("!" * (c._op in flagged), *cells))
+        rows.append(("!" if c._op in flagged else "", *cells))
     body = _table(rows, numeric=4) if listed else []
     return _sections([_headline(prediction, listed)], body, _footer(prediction, found, alone))
 
@@ -185,14 +185,14 @@ def devices_of(prediction: Prediction) -> str:
     """`16 devices (fsdp=4,tensor=4)`. Axes of size 1 split nothing, and some meshes have ten of them."""
     module, sizes = prediction.partitioned.module, prediction.mesh.shape if prediction.mesh else {}
     axes = ",".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
-    return counted(module.partitions * module.replicas, "device") + f" ({axes})" * bool(axes)
+    return counted(module.partitions * module.replicas, "device") + (f" ({axes})" if axes else "")
 
 
 def _headline(prediction: Prediction, listed: Collectives) -> str:
     devices = devices_of(prediction)
     if not listed:
         return f"No collectives on {devices}."
-    least = "at least " * any(c.count is None for c in listed)
+    least = "at least " if any(c.count is None for c in listed) else ""
     sent = least + format_bytes(listed.total_bytes)
     return f"{counted(len(listed), 'collective')} on {devices}. Each device sends {sent}."
 

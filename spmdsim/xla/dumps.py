@@ -151,7 +151,7 @@ def find(folder: Path, stage: str | None, wanted: str | None) -> Dump:
     stage = stage or next(iter(stages), "final")
     if stage not in stages:
         advice = "add --xla_dump_hlo_pass_re=spmd-partitioning" if stage == "partitioned" else "let the compiler finish"
-        stale = ", but for one that an earlier run left" * bool(module.file(stage, of_any_run=True))
+        stale = ", but for one that an earlier run left" if module.file(stage, of_any_run=True) else ""
         advice = f"Ask for the other stage, or {advice}" if stages else "Its compilation was cut short: run it again"
         raise InputError(f"{folder} has no {stage} program for {module.name}{stale}. {advice}.")
     platform = re.search(r"(cpu|gpu|tpu)_after_optimizations", stages.get("final", Path()).name)

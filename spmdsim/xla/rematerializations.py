@@ -77,7 +77,7 @@ def _read(found: re.Match[str]) -> _Warning:
 
 def _repeated(finding: Finding, count: int) -> Finding:
     """Each layer warns, and so does each process of a job."""
-    again = f", and the log warns of it {count} times" * (count > 1)
+    again = f", and the log warns of it {count} times" if count > 1 else ""
     return dataclasses.replace(finding, cost=finding.cost + again, places=count)
 
 

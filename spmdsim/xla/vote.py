@@ -113,7 +113,7 @@ def _vote(
         return agreed(standard)
     witnesses = {who: run for who, run in {SHARDED: sharded, name: standard, OURS: ours}.items() if run is not None}
     found = _disagreement(judge, ours if xla_is_right and ours else sharded, standard, witnesses)
-    notes = (abstains,) * (whole is None)
+    notes = (abstains,) if whole is None else ()
     if xla_is_right:
         return Vote(False, "spmdsim", found, notes)
     if whole is None:  # Our kernels have no second opinion.

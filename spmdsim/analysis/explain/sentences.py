@@ -199,7 +199,7 @@ class Explainer:
         at = f" at {place([self._seen(each.source) for each in copies])}" if source.stack else ""
         lines = [
             f"{c.kind} {format_type(c.dtype, c.shape)}{over}{at} sends {format_bytes(c.bytes)} from each device"
-            f"{_how_often(copies)}.{_PHASES.get(source.phase, '')}{_IN_A_BRANCH * c._in_branch}",
+            f"{_how_often(copies)}.{_PHASES.get(source.phase, '')}{_IN_A_BRANCH if c._in_branch else ''}",
             *_quoted(source),
         ]
         if is_from_autodiff(c):

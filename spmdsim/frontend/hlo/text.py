@@ -132,7 +132,7 @@ def _written(module: HloModule) -> str:
         if instructions := list(computation.instructions.values()):
             lines[instructions[0].line].append(f"{'ENTRY ' * (computation is module.entry)}%{computation.name} {{")
             for each in instructions:
-                root = "ROOT " * (each.name == computation.marked_root)
+                root = "ROOT " if each.name == computation.marked_root else ""
                 lines[each.line].append(f"{root}%{each.name} = {_spelled(each)}")
             lines[instructions[-1].line].append("}")
     return "\n".join(" ".join(lines.get(number, ())) for number in range(1, max(lines) + 1))

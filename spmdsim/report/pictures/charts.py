@@ -62,7 +62,7 @@ def _largest(used: Memory) -> str:
     lines = ["Largest at the peak"]
     for kind, size in sizes.most_common(3):
         same = [live for live in used.largest if live.type == kind]
-        names = shorten(", ".join(dict.fromkeys(live.name for live in same[:3])), 36) + ", …" * (len(same) > 3)
+        names = shorten(", ".join(dict.fromkeys(live.name for live in same[:3])), 36) + (", …" if len(same) > 3 else "")
         lines.append(f"{format_bytes(size)}: {f'{len(same)} × ' * (len(same) > 1)}{kind} ({names})")
     return "\n".join(lines)
 

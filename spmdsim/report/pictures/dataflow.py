@@ -43,7 +43,7 @@ def diagram(prediction: Prediction, collectives: Collectives, most: int) -> Diag
         drawing.box(right + 22, 4 + 15 * i, 16, 10, _fill(spec, colours[spec]), colours[spec], radius=2)
         drawing.text(right + 44, 9 + 15 * i, shorten(spec, 36), size=SMALL, align="left")
     total = f"{counted(len(collectives), 'collective')}, {format_bytes(collectives.total_bytes)} sent by each device"
-    notes = [shorten(devices_of(prediction), 60)] + [folding, _FOLDED] * bool(folding)
+    notes = [shorten(devices_of(prediction), 60)] + ([folding, _FOLDED] if folding else [])
     drawing.heading(left, -16, total if collectives else "No collectives", *notes)
     return drawing
 
@@ -53,7 +53,7 @@ def _fill(spec: str, colour: str) -> str:
 
 
 def _box_lines(node: Node) -> list[str]:
-    kind = "mostly " * (node.caption[-1:] == "s") + type_label(node.value, node.manual) if node.value else ""
+    kind = ("mostly " if node.caption[-1:] == "s" else "") + type_label(node.value, node.manual) if node.value else ""
     return [shorten(line, 46) for line in (node.title, node.caption, kind) if line]
 
 

@@ -60,9 +60,13 @@ def diagram(
         drawing.text(-10, y, word, align="right", bold=True)
         drawing.text(-10, y + 13, format_type(c.dtype, shape) * titled, size=SMALL, colour=MUTED, align="right")
     left, _ = drawing.extent()
-    part = [f"{len(shown)} of {len(groups):,} groups shown"] * (len(shown) < len(groups))
+    part = [f"{len(shown)} of {len(groups):,} groups shown"] if len(shown) < len(groups) else []
     if titled:
-        facts = [f"a device sends {format_bytes(c.bytes)}", *part, *[shorten(str(c.source), 50)] * bool(c.source.stack)]
+        facts = [
+            f"a device sends {format_bytes(c.bytes)}",
+            *part,
+            *([shorten(str(c.source), 50)] if c.source.stack else []),
+        ]
         title = f"{c.kind} over {shorten(format_axes(c.axes), 40)}" if c.axes else c.kind
         drawing.heading(left, -14, title, _MEANING[c.kind], "; ".join(facts))
     else:

@@ -56,7 +56,7 @@ def _shapes(diagram: Diagram) -> Iterator[str]:
     for curve, head, colour, weight in diagram.arrows:
         path = f"M{_points(curve[:1])} C{_points(curve[1:])}"
         yield f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{weight}"/>'
-        yield f'<polygon points="{_points(head)}" fill="{colour}"/>' * bool(head)
+        yield (f'<polygon points="{_points(head)}" fill="{colour}"/>' if head else "")
     yield from map(_rectangle, diagram.cells)
     yield from (_rectangle(outline._replace(edge=PAPER)) for outline in diagram.outlines)
     yield from (_rectangle(hatch._replace(fill=RULE)) for hatch in diagram.hatches)

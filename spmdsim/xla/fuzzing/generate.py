@@ -324,7 +324,7 @@ def gather(r: Draw, x: Value) -> Drawn:
 def scatter(r: Draw, x: Value) -> Drawn:
     (d, n), count = r.dimension(x), r.size()
     others = r.argument((count,), n), r.other(_resized(x.shape, d, count))
-    how = r.choice(["add", "add", *["max"] * (not r.gradient)])
+    how = r.choice(["add", "add", *(["max"] if not r.gradient else [])])
     return Drawn(f"{{0}}.at[{':, ' * d}{{1}}].{how}({{2}})", x.shape, others)
 
 
@@ -352,8 +352,8 @@ def convolution(r: Draw, x: Value) -> Drawn | None:
     groups = r.choice([1, 1, 1, features, math.gcd(features, 2)])
     outputs = features if groups > 1 or r.random() < 0.5 else r.size()
     kernel = r.other((outputs, features // groups, *taps))
-    options = f", feature_group_count={groups}" * (groups > 1)
-    options += f", rhs_dilation={(2,) * len(taps)}" * (padding == "SAME" and r.random() < 0.25)
+    options = f", feature_group_count={groups}" if groups > 1 else ""
+    options += f", rhs_dilation={(2,) * len(taps)}" if padding == "SAME" and r.random() < 0.25 else ""
     code = f"lax.conv_general_dilated({{0}}, {{1}}, {strides}, '{padding}'{options})"
     return Drawn(f"{code} / {math.isqrt(math.prod(kernel.shape[1:]))}", (batch, outputs, *spatial), (kernel,))
 
