@@ -39,6 +39,8 @@ class Event:
     """How long nothing at all is computed because of it."""
     slowdown: float = 0.0
     """What a kernel loses to the collectives that run beside it, or what a collective takes from those kernels."""
+    is_memory_bound: bool = False
+    """Whether reading and writing the chip's memory would alone take most of a kernel's time."""
 
     @property
     def lasts(self) -> float:

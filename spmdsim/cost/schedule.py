@@ -37,6 +37,7 @@ from spmdsim.records.reason import op_name
 from spmdsim.records.units import format_seconds
 from spmdsim.records.wording import action
 
+_MOSTLY = 0.6
 _SLOWDOWN = "slowdown"
 _FAMILIES = {COMPUTE: "launches", LINKS: "collectives", HOST: "offloading"}
 
@@ -226,5 +227,6 @@ class Schedule:
         is_measured = work.is_measured(chip) if work else family in chip.measured
         dtype = work.dtype if work else next((value.type.dtype for value in op.results), "")
         seconds, source = timed.durations[kernel], op.loc.source
-        facts = batch, dtype, family, is_measured, waited, slowdown
+        is_memory_bound = work is not None and work.traffic.seconds(chip) > _MOSTLY * seconds
+        facts = batch, dtype, family, is_measured, waited, slowdown, is_memory_bound
         return Event(name, kernel.stream, start, seconds, exposed, runs, source, *facts)

@@ -138,6 +138,8 @@ def _streams(cost: Cost) -> Iterator[tuple[str, float, str]]:
 
 
 def _kind_of(event: Event) -> str:
+    if event.is_memory_bound and event.family == "matmuls":
+        return "matmuls that wait for the chip's memory"
     return action(event.collectives[0]) if event.collectives else event.family or event.name
 
 

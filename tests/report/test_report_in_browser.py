@@ -543,3 +543,9 @@ def test_a_profile_stands_beside_the_estimate_with_the_largest_difference_first(
     assert part.locator("tbody tr").first.locator("td").all_inner_texts()[2:] == ["−50%", last.line]
     part.get_by_role("button", name=last.line).click()
     expect(page.locator("#source .line.chosen")).to_contain_text("hidden @ w")
+
+
+def test_the_overview_says_why_the_rest_is_large(visit):
+    needs = cases.wrapped().findings.needs
+    assert needs
+    expect(visit(cases.wrapped, "view=overview").locator("#overview li")).to_have_text(list(needs))

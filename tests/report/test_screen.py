@@ -75,3 +75,17 @@ def test_a_terminal_gets_colour_and_the_same_words(monkeypatch):
     assert "\x1b[1;31mDOES NOT FIT" in terminal.getvalue()
     assert re.sub("\x1b\\[[\\d;]+m", "", terminal.getvalue()) == pipe.getvalue()
     assert "\x1b" not in pipe.getvalue()
+
+
+@pytest.mark.parametrize(("rows", "waits"), [(8, True), (8192, False)])
+def test_a_matmul_of_few_rows_is_bound_by_memory(rows, waits):
+    x, w = (jax.ShapeDtypeStruct((n, 8192), "bfloat16") for n in (rows, 8192))
+    told = spmdsim.predict(jax.numpy.dot, x, w).overview("h100")
+    assert "mostly matmuls" in told and ("matmuls that wait for the chip's memory" in told) == waits
+
+
+def test_a_step_that_does_not_fit_is_told_about_memory_first():
+    x = jax.ShapeDtypeStruct((1 << 17, 1 << 17), "float32")
+    told = spmdsim.predict(lambda x: x @ x, x).overview("h100")
+    assert "change  To fit, use more devices" in told
+    assert re.search(r"What else is large:\n  \w+, \d+% of the peak", told)
