@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 _MANY = 50_000
 _MOST_UNSCANNED = 1_500_000
+_STAGES = 3  # A plan, its finished program and its kernels.
 _FROZEN_BY_PYTHON = 2_000  # The interpreter freezes a few hundred objects of its own. More are the user's choice.
 
 
@@ -53,9 +54,9 @@ class _Pause:
     def _free_dropped_plans(self) -> None:
         """The collector does not count what was aged behind its back, so we must say when a full scan is due.
 
-        The largest result is left out of the count: one plan, however large, is no sign that any was dropped.
+        The stages of one plan, however large, are no sign that any was dropped.
         """
-        if sum(self._unscanned) - max(self._unscanned, default=0) > _MOST_UNSCANNED:
+        if sum(self._unscanned) - _STAGES * max(self._unscanned, default=0) > _MOST_UNSCANNED:
             self._unscanned = []
             gc.collect()
 

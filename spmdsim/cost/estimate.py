@@ -20,6 +20,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from spmdsim.analysis.collectives import collectives
 from spmdsim.analysis.names import any_layer, fold_numbers
@@ -373,6 +374,9 @@ class Cost:
         }
 
 
+_IN_USE: WeakValueDictionary[Any, Cost] = WeakValueDictionary()  # So that findings do not price a plan once more.
+
+
 def cost(
     prediction: Prediction,
     target: TargetLike | None = None,
@@ -406,12 +410,18 @@ def priced(
     options: Options | None = None,
 ) -> Cost:
     """The cost of one `finished` form of a prediction, whichever back end made it. Other `options` only schedule it."""
+    limit = memory_limit(placed.target, prediction.program.environment)
+    key = (prediction, finished, placed, limit, model_flops) if not (kernels or options) else None
+    if known := _IN_USE.get(key):
+        return known
     options = options or finished.options
     listed = collectives(finished.partitioned.module)
     durations = Durations(kernels_of(finished), placed, listed, kernels)
-    limit = memory_limit(placed.target, prediction.program.environment)
     schedule, used = _scheduled(finished, durations, options, limit)
-    return Cost(placed, listed, schedule, used, durations.unpriced, limit, prediction, finished, options, model_flops)
+    made = Cost(placed, listed, schedule, used, durations.unpriced, limit, prediction, finished, options, model_flops)
+    if key:
+        _IN_USE[key] = made
+    return made
 
 
 def _scheduled(

@@ -38,10 +38,10 @@ def test_using_one_very_large_result_does_not_scan_it(monkeypatch):
     paused, scans = gc_pause._Pause(), []
     monkeypatch.setattr(gc, "collect", lambda: scans.append(len(kept)))
     kept = []
-    for _ in range(3):
+    for _ in range(5):
         with paused():
             kept.append(Cycle())
-    assert scans == [2]
+    assert scans == [4]
 
 
 def test_the_users_settings_are_left_alone():

@@ -141,3 +141,11 @@ def test_a_dry_run_has_the_fraction_with_which_the_script_starts_jax(monkeypatch
     cost = plans[0].cost("h100")
     assert cost.memory_limit == limit == pytest.approx(0.5 * H100)
     assert cost.peak_memory // GIB == 47 and not cost.fits
+
+
+def test_a_cost_that_is_in_use_is_not_priced_again_unless_the_limit_has_changed(monkeypatch):
+    plan = holding(50)
+    cost = plan.cost("h100")
+    assert plan.cost("h100") is cost and cost.fits
+    monkeypatch.setenv(FRACTION, "0.5")
+    assert not plan.cost("h100").fits

@@ -31,7 +31,7 @@ class Patience(NamedTuple):
     seconds: float
 
 
-_PATIENCE = (Patience(0.9, 200, 3, 3), Patience(0.01, 1000, 10, 5), Patience(0, 5000, 50, 20))
+_PATIENCE = (Patience(0.9, 200, 3, 2), Patience(0.01, 1000, 10, 5), Patience(0, 5000, 50, 20))
 _ASIDE = Patience(0, math.inf, 100, 60)
 MINOR = 0.01
 """A program that touches less than this share of the script's arrays is not its work."""
