@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ NAMES = (
     "cut-across-shards",
     "one-by-one",
 )
+_SPEC, _GLUE = re.compile(r"\bP\((?:[^()]|\([^()]*\))*\)"), "\N{NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,8 +143,14 @@ def check_patterns(patterns: Iterable[str]) -> None:
             raise InputError(f"No finding is called {pattern!r}. Choose from {', '.join(NAMES)} or any.")
 
 
+def rows(prose: str, width: int, hanging: str = "") -> list[str]:
+    """No PartitionSpec is broken, so that each can be copied."""
+    words = _SPEC.sub(lambda spec: spec[0].replace(" ", _GLUE), prose)
+    lines = textwrap.wrap(words, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
+    return [line.replace(_GLUE, " ") for line in lines]
+
+
 def _wrapped(paragraph: str, hanging: str = "") -> list[str]:
     """Prose is wrapped. Lines after the first are code, and are left whole."""
     prose, *code = paragraph.split("\n")
-    lines = textwrap.wrap(prose, 96, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
-    return [*(f"  {line}" for line in lines), *(f"      {line}" for line in code)]
+    return [*(f"  {line}" for line in rows(prose, 96, hanging)), *(f"      {line}" for line in code)]

@@ -73,8 +73,8 @@ class Annotation:
 class Annotations(Sequence[Annotation]):
     """Those of one prediction. `skip` names the helpers whose callers' lines the user would edit.
 
-    With `tie_results`, a gradient is sharded like its weight and a layer's output like its input, whatever they are
-    now. Otherwise a layout could win by leaving work to the next call.
+    A gradient that is sharded like its weight stays so, as does a layer's output that is like its input. Otherwise a
+    layout could win by leaving work to the next call. With `tie_results` they are made alike, whatever they are now.
     """
 
     def __init__(
@@ -110,6 +110,14 @@ class Annotations(Sequence[Annotation]):
         for index in among:
             each = self[index]
             families[each.kind, each.shape, each.dimensions, choice[index] or each.spec].append(index)
+        return list(map(tuple, families.values()))
+
+    def twins(self, choice: Choice) -> list[tuple[int, ...]]:
+        """Arguments of one shape and spec, such as a cache's keys and values, usually come from one rule."""
+        families: dict[Hashable, list[int]] = defaultdict(list)
+        for index in self.of_kind(ARGUMENTS):
+            has_a_batch = not self.dimensions.batches.isdisjoint(self[index].dimensions)
+            families[self[index].shape, has_a_batch, choice[index]].append(index)
         return list(map(tuple, families.values()))
 
     def edit(self, changes: Mapping[int, Spec | None]) -> Edit:
@@ -194,8 +202,9 @@ class Annotations(Sequence[Annotation]):
                 continue
             dimensions, is_stated = self.dimensions.of(value), self._problem.results[index] is not None
             model = state.get(index) or (whole.get((value.shape, dimensions)) if is_stated or is_tied else None)
-            if is_tied and not is_stated:
-                model = model or leading.get((value.shape, dimensions[:1]))
+            like = None if is_stated else leading.get((value.shape, dimensions[:1]))
+            if like and (is_tied or like.spec == spec_of(sharding, value.type.rank)):
+                model = model or like
             if model and (is_tied or not is_stated or model.spec == spec_of(sharding, value.type.rank)):
                 model.results.append(index)
             elif is_stated:

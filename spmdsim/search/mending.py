@@ -2,7 +2,7 @@
 
     1. An annotation is a suspect if enough time or memory is wasted in the regions around it.
     2. The suspects' likeliest moves are sketched. If none of those promises anything, the search ends there.
-    3. The best moves are followed by others that only help together with them.
+    3. The best moves are made wherever the same mistake is, and followed by others that only help together with them.
 
 An edit may not buy time with much memory, as unsharding FSDP's weights would. That is another scheme, not a mistake,
 and so is the reverse.
@@ -19,7 +19,7 @@ from spmdsim.search.annotations import ARGUMENTS, CONSTRAINT, RESULTS, SITE, Ann
 from spmdsim.search.moves import Habits, Move
 from spmdsim.search.sketch import Price, Sketch, regions_of
 from spmdsim.search.sketch.outline import Outline
-from spmdsim.sharding.spec import Spec, spec_axes
+from spmdsim.sharding.spec import Spec, divides, format_spec, spec_axes
 
 _SHARE_OF_STEP, _SHARE_OF_PEAK = 0.1, 0.15  # What an edit must save,
 _MORE_TIME, _MORE_MEMORY = 0.25, 0.15  # and what it may cost in the other.
@@ -28,7 +28,8 @@ _A_LITTLE_TIME = 0.05  # While memory is plentiful.
 _PROMISING = 0.7  # Of what an edit must save. A sketch can be that far off.
 _TRUSTED, _PROMISING_IF_UNUSUAL = 0.75, 2
 _GOOD_SHARE = 0.15  # Of the gain so far, for one more move.
-_MOST_MOVES, _FOLLOWED = 4, 2
+_NOTICED = 0.003  # The worth of making a move for one more argument.
+_MOST_MOVES, _FOLLOWED, _MOST_ALIKE = 4, 2, 32
 _FEWEST_OPS = 300  # A smaller program gets the effort of one this large.
 _FIRST_EFFORT, _SECOND_EFFORT, _EFFORT_TO_FOLLOW = 1.2, 4, 1  # Nodes that are sketched, for each op of the program.
 
@@ -78,8 +79,10 @@ def _is_short(cost: Cost) -> bool:
 
 
 class Mender:
-    def __init__(self, annotations: Annotations, cost: Cost) -> None:
-        self._annotations, self._cost = annotations, cost
+    """A sketch cannot see the copies that a collective's layout forces, so `copying` seconds count as collectives'."""
+
+    def __init__(self, annotations: Annotations, cost: Cost, copying: float = 0.0) -> None:
+        self._annotations, self._cost, self._copying = annotations, cost, copying
         outline = Outline(annotations, cost)
         regions = regions_of(outline, annotations.of_kind(ARGUMENTS, RESULTS, CONSTRAINT))
         self._sketch = Sketch(outline, regions, annotations.mesh, cost.placement)
@@ -95,7 +98,7 @@ class Mender:
         if not any(each.promise >= 1 / 2 for each in self._after(self._nothing, _FIRST_EFFORT, usual=True)):
             return []
         found = self._ranked(self._after(self._nothing, _SECOND_EFFORT))
-        followed = [self._followed(each) for each in found[:_FOLLOWED] if each.promise >= 1 / 2]
+        followed = [self._followed(self._widened(each)) for each in found[:_FOLLOWED] if each.promise >= 1 / 2]
         promising = (each for each in (*followed, *found) if each.promise >= 1)
         return self._ranked({each.choice: each for each in map(self._trimmed, promising)}.values())
 
@@ -111,6 +114,31 @@ class Mender:
 
     def _ranked(self, proposals: Iterable[Proposal]) -> list[Proposal]:
         return sorted(proposals, key=lambda each: -round(self.rank(each), 3))
+
+    def _widened(self, done: Proposal) -> Proposal:
+        """A wrong rule gives one spec to arguments of many shapes, as when all of an optimizer's state is replicated.
+
+        Each of them may take the spec of an argument like it, as a moment does its weight's, or else the move's.
+        """
+        annotations, (first,) = self._annotations, done.moves
+        wrong, arguments = annotations[first.annotations[0]], annotations.of_kind(ARGUMENTS)
+        now = format_spec(wrong.spec)  # P() is the same for any rank.
+        alike: list[int] = []
+        models: dict[object, Spec] = {}
+        for index, each in ((i, annotations[i]) for i in arguments if i not in first.annotations):
+            if format_spec(each.spec) == now:
+                alike.append(index)
+            else:
+                models[each.shape, each.dimensions] = each.spec
+        for index in alike[:_MOST_ALIKE] if wrong.kind == ARGUMENTS else ():
+            each = annotations[index]
+            spec = models.get((each.shape, each.dimensions), first.spec) or ()
+            if len(spec) == len(each.shape) and divides(each.shape, spec_axes(spec), annotations.mesh):
+                more = self._with(done, Move((index,), spec))
+                done = (
+                    more if more.gain.is_bearable(self._cost) and self.rank(more) > self.rank(done) + _NOTICED else done
+                )
+        return done
 
     def _followed(self, done: Proposal) -> Proposal:
         """A move that is enough by itself is another mistake's, unless it is to the same annotations."""
@@ -149,7 +177,7 @@ class Mender:
                 return
             proposal = self._with(done, move)
             is_a_mistake = proposal.gain.time - done.gain.time > _SHARE_OF_STEP or not self._shards_the_state(move)
-            if proposal.gain.is_bearable(self._cost) and is_a_mistake:
+            if proposal.gain.is_bearable(self._cost) and is_a_mistake and not self._leaves_work(move):
                 trust = max(_trust(agreement), _TRUSTED if self.only_reorders(move) else 0)
                 yield proposal._replace(trust=min(done.trust, trust))
 
@@ -163,12 +191,18 @@ class Mender:
         wanted = {axis for axes in spec_axes(move.spec or ()) for axis in axes}
         return self._annotations[move.annotations[0]] in self._state and not wanted <= self._axes_of_state
 
+    def _leaves_work(self, move: Move) -> bool:
+        """To hand a result back otherwise only passes its collective to the caller, unless an argument is like that."""
+        result = self._annotations[move.annotations[0]]
+        like = (each for each in self._annotations if each.kind == ARGUMENTS and each.shape == result.shape)
+        return result.kind == RESULTS and all(each.spec != move.spec for each in like)
+
     def _moves(self, done: Proposal) -> list[tuple[float, Move]]:
         """The likeliest first. A new constraint is less likely than a change to what is written."""
         annotations, choice = self._annotations, done.choice
         habits, found = Habits(annotations, choice, annotations.mesh), []
         price = self._sketch.price(choice)
-        for family in annotations.alike(choice, range(len(annotations))):
+        for family in dict.fromkeys((*annotations.twins(choice), *annotations.alike(choice, range(len(annotations))))):
             stake = self._gain(price, self._sketch.best_case(choice, family, price)).size
             if stake >= (_PROMISING if not done.moves else _GOOD_SHARE):
                 handicap = 0.3 if annotations[family[0]].kind == SITE else 0
@@ -185,8 +219,8 @@ class Mender:
         exposed, sending = cost.exposed_seconds + cost.slowdown_seconds, cost.communication_seconds
         more = price.communicating - self._start.communicating
         if more > 0 or not sending:
-            return exposed + more * max(exposed / (sending or 1), _LEAST_EXPOSED)
-        return exposed * max(1 + more / sending, 0) ** min(2, sending / (exposed or 1))
+            return self._copying + exposed + more * max(exposed / (sending or 1), _LEAST_EXPOSED)
+        return (self._copying + exposed) * max(1 + more / sending, 0) ** min(2, sending / (exposed or 1))
 
 
 def _trust(agreement: float) -> float:

@@ -128,7 +128,7 @@ def _parts(prediction: Prediction) -> tuple[list[tuple[str, Part]], list[tuple[s
     convention, names = prediction.program.convention, argument_names(prediction)
     position = {slot.leaf: index for index, slot in enumerate(convention.slots)}
     args, kwargs = Part(convention.in_tree, tuple(map(position.get, range(convention.in_tree.num_leaves)))).children()
-    is_flat = all(jax.tree_util.treedef_is_leaf(child.tree) for child in args.children())
+    is_flat = not convention.out_dtypes and all(jax.tree_util.treedef_is_leaf(each.tree) for each in args.children())
     given = {at: keys_of(names[at]) for at in args.positions if at is not None}
     if is_flat and any(len(keys) > 1 for keys in given.values()):
         returned = {at: keys_of(result_names(prediction)[at])[1:] for at in convention.results}

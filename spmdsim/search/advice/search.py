@@ -121,12 +121,13 @@ class Search:
     def _starts(self, devices: int, fixed: Mesh | None) -> list[list[Layout]]:
         """For each mesh the layouts that are worth predicting, with the most promising mesh first."""
         found: list[tuple[float, list[Layout]]] = []
+        lay_out = self._roles.laid_out if fixed else self._roles.named
         for mesh in [fixed] if fixed else meshes_of(devices):
             if found and not self._clock.allows(0.4):
                 break
             ranked = self._roles.best(mesh, self._score)
             layouts = {
-                round(score / ranked[0][0], 4): (self._roles.laid_out if fixed else self._roles.named)(mesh, roles)
+                round(score / (ranked[0][0] or 1), 4): lay_out(mesh, roles)
                 for score, roles in reversed(ranked)
                 if score <= _CLOSE * ranked[0][0]
             }

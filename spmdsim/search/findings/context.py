@@ -51,7 +51,7 @@ class Occurrence(NamedTuple):
 
     The waste is at most the `needless` share of its `collectives`, and the bytes `held`, the `flops` and the bytes
     `written` to memory by one device, or the `seconds` of its kernels. A fix that cannot be tried would take `price`
-    more bytes of memory.
+    more bytes of memory, and if `needless` is -1 it would do the collectives twice.
     `fixes` gives the likeliest first, and is called only if the waste is large enough to matter.
     Occurrences that name the same `cause`, such as a setting, are one finding wherever they are.
     """

@@ -11,6 +11,7 @@ from spmdsim.records.sharded_type import ShardedType
 from spmdsim.search.dimensions import names_at
 from spmdsim.search.edits import Edit, as_written, merged
 from spmdsim.search.findings.context import CheckContext, Fix
+from spmdsim.search.state import state_of
 from spmdsim.sharding.mesh import Mesh
 from spmdsim.sharding.spec import Spec, divides, format_spec, make_spec, spec_axes
 
@@ -86,7 +87,12 @@ def pass_as(ctx: CheckContext, argument: str | None, spec: Spec, text: str) -> I
         index, args = ctx.argument_numbers[argument], ctx.prediction.annotated.module.main.body.args
         shape, stays_sharded = args[index].shape, any(spec) or any(axes_of(v) for v in args if v is not args[index])
         if stays_sharded and len(shape) == len(spec) and divides(shape, spec_axes(spec), ctx.mesh):
-            yield Fix(text, (spec,), argument, Edit(arguments={index: spec}))
+            stated = ctx.prediction.annotated.problem.results
+            results = {
+                i: spec for i, state in state_of(ctx.prediction).items() if state.argument == index and stated[i]
+            }
+            text += " Give it that in out_shardings too." if results else ""
+            yield Fix(text, (spec,), argument, Edit(arguments={index: spec}, results=results))
 
 
 def is_reachable(ctx: CheckContext, value: Value) -> bool:

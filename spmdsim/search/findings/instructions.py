@@ -7,11 +7,11 @@ Change the constraint at model.py:41 to P('fsdp', None, 'tensor').
 from __future__ import annotations
 
 import itertools
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from spmdsim.analysis.names import argument_names, result_names
+from spmdsim.records.finding import rows
 from spmdsim.records.units import counted
 from spmdsim.search.annotations import ARGUMENTS, CONSTRAINT, RESULTS
 from spmdsim.search.findings.context import CheckContext, Fix
@@ -19,7 +19,7 @@ from spmdsim.search.findings.fixes import constraint, listing
 from spmdsim.search.paths import keys_of, rules_for
 from spmdsim.sharding.spec import Spec, format_spec
 
-_NAMED, _WIDTH = 3, 90
+_NAMED, _WIDTH = 7, 90
 
 
 def instruction(ctx: CheckContext, changes: Mapping[int, Spec | None]) -> Fix:
@@ -32,9 +32,8 @@ def instruction(ctx: CheckContext, changes: Mapping[int, Spec | None]) -> Fix:
     if len(steps) == 1:
         text = "".join(steps[0])
     else:
-        rows = (row for first, _ in steps for row in textwrap.wrap(first, _WIDTH, subsequent_indent="  "))
         text = f"Change {len(steps)} shardings together, starting with {subject_of(ctx, [*changes][:1])}:"
-        text += listing(rows)
+        text += listing("\n".join(rows(first, _WIDTH, "  ")) for first, _ in steps)
     arguments = [i for index in changes for i in ctx.annotations[index].arguments]
     argument = argument_names(ctx.prediction)[arguments[0]] if arguments else None
     return Fix(text, tuple(dict.fromkeys(spec for _, spec in alike)), argument, ctx.annotations.edit(changes))
@@ -46,7 +45,9 @@ def _step(ctx: CheckContext, indices: Sequence[int], spec: Spec) -> tuple[str, s
     if chosen[0].kind == ARGUMENTS:
         count = sum(len(each.arguments) for each in chosen)
         where = ", in out_shardings too" if any(each.results for each in chosen) else ""
-        rules = f" That is {counted(count, 'argument')}, by the ends of their paths." if count > 1 else ""
+        shapes = {each.shape for each in chosen}
+        which = f" of shape {list(*shapes)}" if len(shapes) == 1 else ""
+        rules = f" That is {counted(count, 'argument')}{which}, by the ends of their paths." if count > 1 else ""
         return f"Pass {subject} sharded as {new}{where}.", rules
     if chosen[0].kind == RESULTS:
         return f"Give {subject} the sharding {new} in out_shardings.", ""

@@ -325,7 +325,7 @@ def kept_gathers(ctx: CheckContext) -> Iterator[Occurrence]:
         "repeats no matmul, but the gathers take their time twice:\n"
         "layer = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)"
     )
-    yield Occurrence("kept-gather", first.source, message, subject, only(fix), kept, held=held, needless=0)
+    yield Occurrence("kept-gather", first.source, message, subject, only(fix), kept, held=held, needless=-1)
 
 
 def _reaches_backward(ctx: CheckContext, gathered: Value) -> bool:

@@ -14,7 +14,7 @@ from spmdsim.cost import memory
 from spmdsim.cost.estimate import Cost
 from spmdsim.cost.flops import flops
 from spmdsim.cost.kernels.kernel import COMPUTE
-from spmdsim.ir import Value
+from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import Collective
 from spmdsim.records.reason import WRITTEN_BY_USER
@@ -30,6 +30,7 @@ from spmdsim.sharding.spec import shard_count
 _LARGE = 0.1  # Of the step or of the peak.
 _LEFT = 0.6  # A part that a fix brings below this share of itself is that finding's business.
 _COMPUTATION, _RECOMPUTATION, _HOST = "computation", "recomputation", "waiting for the host"
+_VIEWS = frozenset({"sdy.reshard", "convert", "reshape", "transpose", "slice", "dynamic_slice"})
 _NAMES = {memory.ARGUMENT: "arguments", memory.RESULT: "results", memory.TEMPORARY: "temporaries"}
 
 
@@ -75,7 +76,7 @@ def _step_parts(cost: Cost) -> Counter[str]:
 
 def _why_the_time(ctx: CheckContext, cost: Cost, part: str, seconds: float, moved: Sequence[Collective]) -> str | None:
     if part == _COMPUTATION:
-        return _sharing(ctx)
+        return _why_the_computation(ctx, cost)
     if part == _RECOMPUTATION:
         return f"less jax.checkpoint would trade memory for up to {format_seconds(seconds)}"
     if part == _HOST:
@@ -88,7 +89,15 @@ def _why_the_time(ctx: CheckContext, cost: Cost, part: str, seconds: float, move
     return reasons.most_common(1)[0][0]
 
 
-def _sharing(ctx: CheckContext) -> str:
+def _why_the_computation(ctx: CheckContext, cost: Cost) -> str:
+    """How well the matmuls are shared out, unless other ops take most of the time."""
+    others: Counter[str] = Counter()
+    for op, seconds in cost.schedule.computing():
+        if op.name not in MATMULS:
+            others[f"{called(op.origin or op)}{ctx.at(op.loc.source)}"] += seconds  # type: ignore[assignment]
+    if others.total() > cost.compute_seconds / 2:
+        ((dearest, seconds),) = others.most_common(1)
+        return f"most of it is not in matmuls. The {dearest} takes the longest, {format_seconds(seconds)}"
     if ctx.mesh.size == 1:
         return "one device does all of it"
     runs = ctx.dimensions.runs
@@ -112,13 +121,19 @@ def _reason(ctx: CheckContext, c: Collective) -> str:
         if is_a_weight and c.source.phase == "backward":
             return "each device has a part of the batch, so the gradients must be added up"
         return "a dimension that is summed over is split, so the devices' partial sums must be added up"
-    if c.kind == "all_gather" and is_a_weight:
+    if c.kind == "all_gather" and is_a_weight and _leads_to_a_matmul(ctx, op):
         return "the weights are stored split, and are gathered to be used"
     if c.kind == "all_gather":
         return f"an array is split, and the {called(op)}{ctx.at(c.source)} needs it whole"
     if why.before and why.after:
         return f"an array goes from {why.before} to {why.after}{ctx.at(c.source)}"
     return f"the {called(op)}{ctx.at(c.source)} reads elements that other devices hold"
+
+
+def _leads_to_a_matmul(ctx: CheckContext, op: Op) -> bool:
+    """Or to a lookup. An optimizer's moments look like weights, but meet neither."""
+    users = (user for value in op.results for user in ctx.dimensions.users(value)) if op.name in _VIEWS else ()
+    return op.name in (*MATMULS, "gather") or any(_leads_to_a_matmul(ctx, user) for user in users)
 
 
 def _why_the_memory(ctx: CheckContext, cost: Cost, role: str, size: int) -> str:
@@ -134,6 +149,8 @@ def _why_the_memory(ctx: CheckContext, cost: Cost, role: str, size: int) -> str:
     largest, *others = (live for live in cost.memory.largest if live.role == role)
     if largest.name.startswith("copy"):
         return f"the largest is a {largest.name}, which takes {format_bytes(largest.bytes)}"
+    if largest.name.startswith("workspace"):
+        return f"the kernel{ctx.at(largest.source)} needs {format_bytes(largest.bytes)} to work in"
     spared = largest.bytes + sum(live.bytes for live in others if live.source.stack == largest.source.stack)
     return f"making the {largest.type}{ctx.at(largest.source)} in chunks would save up to {format_bytes(spared)}"
 

@@ -20,11 +20,12 @@ from spmdsim.ir import Op, Value
 from spmdsim.ir.ops import CUSTOM_PARTITIONING, MATMULS
 from spmdsim.records.collective import Collective
 from spmdsim.search.dimensions import names_at
+from spmdsim.search.edits import as_written
 from spmdsim.search.findings import routes
 from spmdsim.search.findings.context import CheckContext, Fix, Occurrence, only
 from spmdsim.search.findings.fixes import constraint, dims_of
 from spmdsim.sharding.notation import format_axes
-from spmdsim.sharding.spec import make_spec
+from spmdsim.sharding.spec import Spec, make_spec
 
 _FEWEST_TO_STACK = 4
 _MOST_PARTS = 16  # Of a split. A smaller slice is an index.
@@ -40,8 +41,7 @@ def unpartitioned_kernels(ctx: CheckContext) -> Iterator[Occurrence]:
         if moved and (split := [value for value in op.operands if axes_of(value)]):
             largest = max(split, key=lambda value: value.type.bytes)
             specs = [make_spec(dims_of(value)) for value in op.operands]
-            like = {value.shape: spec for value, spec in zip(op.operands, specs)}
-            outs = [like.get(value.shape) or make_spec(dims_of(value)) for value in op.results]
+            outs = [_spec_like(value, [largest, *op.operands]) for value in op.results]
             message = (
                 f"XLA has no sharding rule for the kernel {called(op)}, so it gathers <subject> and runs all of the "
                 "kernel on every device."
@@ -51,6 +51,15 @@ def unpartitioned_kernels(ctx: CheckContext) -> Iterator[Occurrence]:
                 f"itself:\n{routes.shard_map_call(specs, outs, check=False)}"
             )
             yield Occurrence("no-rule", op.loc.source, message, repr(largest), only(Fix(text, (*specs, *outs))), moved)
+
+
+def _spec_like(result: Value, operands: Sequence[Value]) -> Spec:
+    """That of an operand of its shape. Or else each dimension is split like one of its size in the first operand."""
+    model = next((each for each in operands if each.shape == result.shape), operands[0])
+    unused: dict[int, list[tuple[str, ...]]] = defaultdict(list)
+    for size, axes in zip(model.shape, dims_of(model)):
+        unused[size].append(axes)
+    return make_spec([unused[size].pop(0) if unused[size] else () for size in result.shape])
 
 
 def _is_a_kernel(op: Op) -> bool:
@@ -69,12 +78,7 @@ def cuts_across_shards(ctx: CheckContext) -> Iterator[Occurrence]:
                 f"This split of <subject> cuts across the shards of dimension {dim}. Each part lies on only some of "
                 f"the devices along {format_axes(names_at(whole, dim))}, and must be spread over all of them again."
             )
-            parts = whole.shape[dim] // part
-            shape = f"Make dimension {dim} of the weight two, [{parts}, {part}], and shard only the second."
-            fix = Fix(
-                "Give the fused parts a dimension of their own. "
-                + (shape if parts * part == whole.shape[dim] else "Or give each part a weight of its own.")
-            )
+            fix = Fix(_apart(whole.shape[dim], part))
             yield Occurrence("cut-across-shards", op.loc.source, message, repr(whole), only(fix), moved)
         elif found := next(((op, dim) for op in ops if (dim := _reshaped_dimension(op, moved)) is not None), None):
             op, dim = found
@@ -87,6 +91,16 @@ def cuts_across_shards(ctx: CheckContext) -> Iterator[Occurrence]:
             yield Occurrence("cut-across-shards", op.loc.source, message, repr(op.operands[0]), fixes, moved)
 
 
+def _apart(whole: int, part: int) -> str:
+    if whole % part:
+        how = "Or give each part a weight of its own."
+    elif part == 1:
+        how = f"Store the weight with that dimension of {whole} too, and shard the one after it."
+    else:
+        how = f"In the weight, make the {whole} two dimensions, [{whole // part}, {part}], and shard only the second."
+    return f"Give the fused parts a dimension of their own. {how}"
+
+
 def _for_a_reshape(ctx: CheckContext, moved: Sequence[Collective], axes: str) -> Iterator[Fix]:
     for reshard in reshards(moved)[:1]:
         yield from (fix for fix in routes.keep_local(ctx, reshard) if fix.edit)
@@ -97,14 +111,24 @@ def _for_a_reshape(ctx: CheckContext, moved: Sequence[Collective], axes: str) ->
 
 
 def _split_dimension(ctx: CheckContext, op: Op) -> int | None:
-    """The sharded dimension of which this slice and others each take a large part, as no halo or shift does."""
+    """The sharded dimension of which this slice and others each take a large part, as no halo or shift does.
+
+    To take a stack apart is no split, unless a reshape has made the stack of one fused array.
+    """
     if op.name != "slice":
         return None
     whole = op.operands[0]
+    maker = as_written(whole).op
+    least = 1 if maker and maker.name == "reshape" else 2
     siblings = [user for user in ctx.dimensions.users(whole) if user.name == "slice"]
     for dim, size in enumerate(whole.shape):
         parts = [each.result.shape[dim] for each in siblings]
-        if names_at(whole, dim) and len(parts) > 1 and sum(parts) == size and min(parts) * _MOST_PARTS >= size:
+        if (
+            names_at(whole, dim)
+            and len(parts) > 1
+            and sum(parts) == size
+            and min(parts) >= max(least, size / _MOST_PARTS)
+        ):
             rejoined = {user for each in siblings for user in ctx.dimensions.users(each.result)}
             return None if all(user.name == "concatenate" for user in rejoined) else dim
     return None
@@ -130,6 +154,9 @@ def matrices_one_by_one(ctx: CheckContext) -> Iterator[Occurrence]:
         if count < _FEWEST_TO_STACK:
             continue
         op = next(op for op in ops if op.operands[0].shape == shape)
+        matrices = {_untransposed(each.operands[0]) for each in ops}
+        others = {each for each in ctx.dimensions.matmuls if not matrices.isdisjoint(map(_untransposed, each.operands))}
+        moved += [c for c in ctx.unclaimed() if c._op.origin in others and c._op.origin not in ops]
         axes = tuple(dict.fromkeys(axis for c in moved for axis in c.axes))
         message = (
             f"{count} matrices like <subject> go through this {called(op)} one by one. Each is split over "
@@ -147,13 +174,13 @@ def matrices_one_by_one(ctx: CheckContext) -> Iterator[Occurrence]:
 
 
 def _is_of_one_matrix(op: Op) -> bool:
-    if not op.operands or op.operands[0].type.rank != 2:
+    if not op.operands or op.operands[0].type.rank < 2 or math.prod(op.operands[0].shape[:-2]) > 1:
         return False
     return _untransposed(op.operands[0]) is _untransposed(op.operands[1]) if op.name in MATMULS else op.name in _SOLVERS
 
 
 def _untransposed(value: Value) -> Value:
-    while value.op and value.op.name in ("transpose", "convert", "sdy.reshard"):
+    while value.op and value.op.name in ("transpose", "reshape", "convert", "sdy.reshard"):
         value = value.op.operands[0]
     return value
 

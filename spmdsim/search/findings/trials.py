@@ -25,7 +25,9 @@ from spmdsim.compiler.prediction import Prediction
 from spmdsim.cost.estimate import Cost, priced
 from spmdsim.cost.topology import Placement
 from spmdsim.errors import Error
+from spmdsim.ir.ops import MATMULS
 from spmdsim.records.collective import Collective
+from spmdsim.records.finding import rows
 from spmdsim.records.units import format_bytes, format_seconds
 from spmdsim.search.edits import Edit, merged
 from spmdsim.search.findings.context import Fix, Occurrence
@@ -37,6 +39,7 @@ _MARGIN_OF_BOUNDS = 1.5  # A fix that cannot be tried must promise this much mor
 _BEARABLE = 0.25  # Of the step or of the peak, as the price of a saving in the other.
 _NEARLY_ALL = 0.7  # Of the stake. A fix that saves this much ends the search.
 _NOISE = 0.005
+_WIDTH = 90
 _KNOWN_OF_THE_GPU_ALONE = (narrow_collectives, cancel_all_gathers, permute_instead)
 _MOST_TRIALS = 6
 _FEW_OPS = 50  # The trials of so small a program take no time to speak of, so it gets twice as many.
@@ -146,18 +149,26 @@ class Trials:
 
         One that hands back the results with other shardings may only leave the work to the caller, so it comes second.
         """
-        stake, passed = self.stake(group), list[Outcome]()
+        stake, passed, is_a_fault = self.stake(group), list[Outcome](), group[0].is_a_fault
+
+        def comes_first(outcome: Outcome) -> bool:
+            return is_a_fault or self._keeps_results(outcome)
+
         for fix in _common_fixes(group):
             if fix.edit is None:
                 if not passed:
-                    return self._bounded(fix, stake)
+                    return self._bounded(fix, group)
             elif group[0].is_a_guess and not self.is_worth_a_guess(self.gain(stake)):
                 continue
-            elif outcome := self.tried(fix, whatever_it_saves=group[0].is_a_fault):
+            elif outcome := self.tried(fix, whatever_it_saves=is_a_fault):
                 passed.append(outcome)
-                if outcome.worth >= _NEARLY_ALL * self.worth(stake) and self._keeps_results(outcome):
+                if outcome.worth >= _NEARLY_ALL * self.worth(stake) and comes_first(outcome):
                     break
-        return max(passed, key=lambda outcome: (self._keeps_results(outcome), round(outcome.worth, 2)), default=None)
+        return max(passed, key=lambda outcome: (comes_first(outcome), round(outcome.worth, 2)), default=None)
+
+    def remedy(self, group: Sequence[Occurrence]) -> Outcome | None:
+        """The first of the fixes that cannot be tried."""
+        return next((self._bounded(fix, group) for fix in _common_fixes(group) if fix.edit is None), None)
 
     def _keeps_results(self, outcome: Outcome) -> bool:
         """Or splits them further."""
@@ -166,9 +177,16 @@ class Trials:
         )
         return all(was.sharding is now.sharding or axes_of(was) < axes_of(now) for was, now in zip(old, new))
 
-    def _bounded(self, fix: Fix, stake: Saving) -> Outcome | None:
+    def _bounded(self, fix: Fix, group: Sequence[Occurrence]) -> Outcome | None:
+        stake = self.stake(group)
         if not self.matters(stake, _MARGIN_OF_BOUNDS) or not self._has_room_for(-stake.memory):
             return None
+        if stake.step_seconds < 0 and not self._is_worth_the_time(stake):
+            return None
+        busy = stake.busy + self._on_whole_arrays(
+            [c for found in group if found.needless > 0 for c in found.collectives]
+        )
+        stake = Saving(min(busy, self.cost.step_seconds), busy, stake.memory)
         parts = []
         if stake.step_seconds > _NOISE * self.cost.step_seconds:
             parts.append(f"{format_seconds(stake.step_seconds)} of a step of {format_seconds(self.cost.step_seconds)}")
@@ -178,6 +196,16 @@ class Trials:
         most, chip = " and ".join(parts), self._placement.target.label
         words = f"Not tried, as it needs a new trace. On {chip} it saves at most {most}{price}."
         return Outcome(fix, stake, self.worth(stake), words)
+
+    def _on_whole_arrays(self, moved: Sequence[Collective]) -> float:
+        """The time of the ops that these gathers feed, as far as they stay whole. A remedy shares that out too."""
+        gathers = [c for c in moved if c.kind == "all_gather"]
+        axes = {axis for c in gathers for axis in c.axes}
+        whole = {op for c in gathers if (op := c._op.origin) and op.name not in MATMULS}
+        for op in self._prediction.annotated.module.walk() if whole else ():
+            if any(v.op in whole for v in op.operands) and all(axes.isdisjoint(axes_of(v)) for v in op.operands):
+                whole.add(op)
+        return sum(seconds for op, seconds in self.cost.schedule.computing() if op.origin in whole)
 
     def tried(self, fix: Fix, *, whatever_it_saves: bool = False) -> Outcome | None:
         """None unless it passes its trial."""
@@ -195,6 +223,9 @@ class Trials:
             self.failures += 1
             return None
         return Outcome(fix, saving, self.worth(saving), f"Tried {self._where}: {changes(old, new)}.", after, new)
+
+    def knows(self, edit: Edit) -> bool:
+        return edit.key in self._known
 
     def _predicted(self, edit: Edit) -> tuple[Prediction, Cost] | None:
         """None once the trials are used up, and if the edited program is refused or has more that is guessed."""
@@ -217,8 +248,9 @@ class Trials:
         cost = self.cost
         if not cost.fits or cost.is_close_call:
             return 0 < -cost.margin <= saving.memory or -saving.step_seconds <= _BEARABLE * cost.step_seconds
+        allowed = min(_SHARE_OF_STEP, saving.memory / cost.memory_limit / 2)
         is_much = saving.memory >= _PLENTY * cost.memory_limit
-        return -saving.step_seconds <= (_SHARE_OF_STEP * cost.step_seconds if is_much else 0)
+        return -saving.step_seconds <= (allowed * cost.step_seconds if is_much else 0)
 
     @property
     def _where(self) -> str:
@@ -229,6 +261,16 @@ class Trials:
             if is_the_chips
             else f"on this plan for {platform.upper()}, at the speeds of {chip.label}"
         )
+
+
+def or_else(outcome: Outcome, opening: str, other: Fix) -> Outcome:
+    """With a second fix told after its own. The saving is still that of the first."""
+    fix = outcome.fix
+    prose, *code = other.text.split("\n")
+    told = f"{opening}: {prose[0].lower()}{prose[1:]}"
+    lines = [fix.text, *rows(told, _WIDTH)] if "\n" in fix.text else [f"{fix.text} {told}"]
+    text = "\n".join([*lines, *code])
+    return outcome._replace(fix=fix._replace(text=text, specs=(*fix.specs, *other.specs)))
 
 
 def is_an_example(cost: Cost) -> bool:

@@ -7,8 +7,7 @@ if its stake is large enough.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from spmdsim.analysis import names
@@ -18,7 +17,7 @@ from spmdsim.search.findings import constraints, idioms, kernels, layout, loops,
 from spmdsim.search.findings.context import CheckContext, Occurrence
 from spmdsim.search.findings.overlap import exposed_collectives
 from spmdsim.search.findings.searched import searched
-from spmdsim.search.findings.trials import Outcome, Trials
+from spmdsim.search.findings.trials import Outcome, Trials, or_else
 
 Check = Callable[[CheckContext], Iterator[Occurrence]]
 
@@ -57,9 +56,14 @@ _OF_ONE_DEVICE_TOO: tuple[Check, ...] = (
     kernels.misaligned_matmuls,
     kernels.copied_caches,
 )
-_WITH_A_FIX_OF_THEIR_OWN = (constraints.late_casts, state.changed_state, *_OF_ONE_DEVICE_TOO)
+_WITH_A_FIX_OF_THEIR_OWN = (constraints.late_casts, *_OF_ONE_DEVICE_TOO)
 """Their reasons would make no sense beside another fix."""
+_WINNING_TIES = (*_IDIOMS, *_WITH_A_FIX_OF_THEIR_OWN, state.changed_state)
+"""They know how JAX is meant to be used there. Any other tie goes to the search, which mends the cause."""
+_REWRITES = (rewrites.unpartitioned_kernels, rewrites.cuts_across_shards, rewrites.matrices_one_by_one)
+"""Their remedies keep the user's scheme, so they are told even where another sharding would do."""
 _TELLING = 0.3  # A suspect names a fix only if its stake is this share of what the fix saves.
+_LARGE = 0.1  # Of the step. A rewrite's stake of this size is always named.
 _TIE = 0.05
 _FAR_MORE = 1.5  # A remedy whose bound is this many times what the search saved is told beside it.
 
@@ -83,41 +87,64 @@ def verdicts(ctx: CheckContext, trials: Trials) -> list[Verdict]:
     """The suspects that have a fix worth making, worst first."""
     stakes = [(suspect, trials.stake(suspect.group)) for suspect in _suspects(ctx)]
     large = [(s, trials.worth(stake)) for s, stake in stakes if trials.matters(stake) or s.group[0].is_a_fault]
-    found = [Verdict(Suspect(None, [occurrence]), outcome) for occurrence, outcome in searched(ctx, trials)]
-    cures, upheld, cured = _Cures(ctx.skip, ctx.chip), list[Verdict](), defaultdict[int, list[str]](list)
+    copying = sum(stake.busy for suspect, stake in stakes if suspect.check is kernels.copied_caches)
+    hearing = _Hearing(ctx, trials, searched(ctx, trials, copying))
     for suspect, stake in sorted(large, key=lambda pair: -round(pair[1], 6)):
-        cure = next((each for each in (*upheld, *found) if cures.by(each, suspect)), None)
-        if cure:
-            cured[id(cure.outcome)].append(suspect.group[0].name)
-            if cure.suspect.check or stake < _TELLING * cure.outcome.worth:
-                continue
-        own = trials.best(suspect.group) if not cure or stake >= _to_beat(suspect, cure.outcome) else None
-        if own and (not cure or _beats(suspect, own, cure.outcome)):
-            upheld.append(Verdict(suspect, own))
-            found = [each for each in found if each is not cure]
-        elif own and cure and not own.after and own.worth >= _FAR_MORE * cure.outcome.worth:
-            upheld.append(Verdict(suspect, own))
-        elif cure and suspect.check not in _WITH_A_FIX_OF_THEIR_OWN:
-            found[found.index(cure)] = Verdict(suspect, cure.outcome)
-    causes: list[Verdict] = []
-    for verdict in sorted((*found, *upheld), key=lambda verdict: -round(verdict.outcome.worth, 6)):
-        rivals = [better for better in causes if better.outcome.after or verdict not in found]
-        if not any(cures.by(better, verdict.suspect) or cures.by(verdict, better.suspect) for better in rivals):
-            causes.append(verdict)
-    causes = [verdict._replace(cures=tuple(cured[id(verdict.outcome)])) for verdict in causes]
+        hearing.hear(suspect, stake)
+    causes = hearing.causes()
     hidden = exposed_collectives(ctx.prediction, trials.cost, (verdict.outcome for verdict in causes))
     return causes + [Verdict(Suspect(None, [occurrence]), outcome) for occurrence, outcome in hidden]
 
 
-def _to_beat(suspect: Suspect, searched: Outcome) -> float:
-    """A tie goes to the search, which mends the cause, unless the check knows how JAX is meant to be used there."""
-    return searched.worth * (1 - _TIE if suspect.check in (*_IDIOMS, *_WITH_A_FIX_OF_THEIR_OWN) else 1 + _TIE)
+class _Hearing:
+    """Starts with what the search has `_found`, and hears the checks' suspects one at a time, the largest first."""
 
+    def __init__(self, ctx: CheckContext, trials: Trials, found: Iterable[tuple[Occurrence, Outcome]]) -> None:
+        self._trials, self._cures = trials, _Cures(ctx.skip, ctx.chip)
+        self._found = [Verdict(Suspect(None, [occurrence]), outcome) for occurrence, outcome in found]
+        self._upheld: list[Verdict] = []
 
-def _beats(suspect: Suspect, own: Outcome, searched: Outcome) -> bool:
-    is_sure = own.after is not None or suspect.check in _IDIOMS
-    is_as_small = len(set(own.fix.specs)) <= len(set(searched.fix.specs)) + 1
-    return is_sure and is_as_small and own.worth >= _to_beat(suspect, searched)
+    def hear(self, suspect: Suspect, stake: float) -> None:
+        for verdicts in (self._upheld, self._found):
+            for index, verdict in enumerate(verdicts):
+                if self._cures.by(verdict, suspect):
+                    verdict = verdict._replace(cures=(*verdict.cures, suspect.group[0].name))
+                    verdicts[index] = verdict if verdict.suspect.check else self._contested(verdict, suspect, stake)
+                    return
+        if own := self._trials.best(suspect.group):
+            self._upheld.append(Verdict(suspect, own))
+
+    def _contested(self, found: Verdict, suspect: Suspect, stake: float) -> Verdict:
+        """What becomes of a nameless fix that cures a suspect: it gives way to the suspect's own, or takes its name."""
+        worth, is_a_rewrite = found.outcome.worth, suspect.check in _REWRITES
+        if stake < _TELLING * worth and not (suspect.group[0].is_a_fault or (is_a_rewrite and stake >= _LARGE)):
+            return found
+        to_beat = worth * (1 - _TIE if suspect.check in _WINNING_TIES else 1 + _TIE)
+        if own := self._trials.best(suspect.group) if stake >= to_beat else None:
+            is_sure = own.after is not None or suspect.check in _IDIOMS
+            is_as_small = len(set(own.fix.specs)) <= len(set(found.outcome.fix.specs)) + 1
+            if is_sure and is_as_small and own.worth >= to_beat:
+                return found._replace(suspect=suspect, outcome=own)
+            if not own.after and own.worth >= _FAR_MORE * worth:
+                self._upheld.append(Verdict(suspect, own))
+                return found
+        if is_a_rewrite and (remedy := self._trials.remedy(suspect.group)):
+            return found._replace(suspect=suspect, outcome=or_else(found.outcome, "Or, with a new trace", remedy.fix))
+        return found if suspect.check in _WITH_A_FIX_OF_THEIR_OWN else found._replace(suspect=suspect)
+
+    def causes(self) -> list[Verdict]:
+        """Of two that cure each other's waste, the better. A remedy that was not tried displaces no searched fix."""
+        kept: list[Verdict] = []
+        for verdict in sorted((*self._found, *self._upheld), key=lambda verdict: -round(verdict.outcome.worth, 6)):
+            rivals = [better for better in kept if better.outcome.after or verdict not in self._found]
+            if not any(self._are_one(better, verdict) for better in rivals):
+                kept.append(verdict)
+        return kept
+
+    def _are_one(self, a: Verdict, b: Verdict) -> bool:
+        edits = a.outcome.fix.edit, b.outcome.fix.edit
+        overlap = bool(edits[0] and edits[1] and edits[0].results.keys() & edits[1].results.keys())
+        return overlap or self._cures.by(a, b.suspect) or self._cures.by(b, a.suspect)
 
 
 def _suspects(ctx: CheckContext) -> list[Suspect]:
@@ -152,7 +179,7 @@ class _Cures:
         return self._left[after, suspect.check].isdisjoint(map(self._key, suspect.group))
 
     def _key(self, found: Occurrence) -> object:
-        return found.source.skipping(self._skip).shown_frames or found.subject
+        return found.name if found.is_a_fault else found.source.skipping(self._skip).shown_frames or found.subject
 
 
 def _moved(suspect: Suspect) -> set[object]:

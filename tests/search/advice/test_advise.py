@@ -279,3 +279,13 @@ def test_large_experts_stay_where_they_are():
     args = array(16, 1024, 4096), array(4096, 16, 64), array(16, 4096, 14336), array(16, 14336, 4096)
     _, _, up, down = advise(experts, *args, target="h100")[0].in_specs
     assert up[0] and up[0] == down[0]
+
+
+def test_code_for_a_function_of_star_args_has_a_spec_for_each():
+    args = array(8, 4096), array(4096, 16384), array(16384, 4096)
+    best = advise(lambda *args: mlp(*args), *args)[0]
+    assert pasted(best, args=args)["in_specs"] == best.in_specs
+
+
+def test_a_program_that_does_no_work_gets_advice():
+    assert advise(lambda x: x, array(64, 64))

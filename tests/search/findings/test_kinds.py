@@ -58,7 +58,7 @@ def kept_gather(mended):
 
     layer = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable) if mended else layer
     step = jax.jit(jax.grad(lambda weights, x: loss(weights, x, layer)), out_shardings=on.named("a"))
-    return step, [on.arg((4096, 4096), "a")] * 16, on.arg((8192, 4096), "a")
+    return step, [on.arg((16384, 16384), "a")] * 16, on.arg((32768, 16384), "a")
 
 
 def sum_in_loop(mended):

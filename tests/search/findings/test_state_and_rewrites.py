@@ -7,6 +7,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import spmdsim
+from spmdsim.records.finding import Finding
+from spmdsim.records.source import Source
 
 on = On(a=8)
 BF16 = jnp.bfloat16
@@ -84,3 +86,78 @@ def test_small_matrices_are_to_be_stacked():
     (finding,) = found("one-by-one", lambda xs: [orthogonal(x) for x in xs], matrices)
     assert "jnp.stack" in finding.fix and finding.specs == (("a", None, None),)
     assert not found("one-by-one", orthogonal, matrices[0])
+
+
+def test_a_remedy_is_told_beside_another_scheme_that_would_do():
+    def gated(x, w, down):
+        gate, up = jnp.split(x @ w, 2, -1)
+        return (gate * up) @ down
+
+    weights = on.arg((1024, 8192), None, "a", dtype=BF16), on.arg((4096, 1024), "a", dtype=BF16)
+    (finding,) = found("cut-across-shards", gated, on.arg((65536, 1024), dtype=BF16), *weights)
+    assert finding.tried and "[2, 4096]" in finding.fix
+
+
+def test_a_stack_that_is_taken_apart_has_no_fused_parts():
+    unstack = jax.jit(lambda stack: list(stack * 2), out_shardings=on.named("a"))
+    assert not found("cut-across-shards", unstack, on.arg((16, 2048, 2048), "a"))
+
+
+def test_matrices_are_known_through_a_reshape():
+    def grams(gs):
+        return [g.reshape(512, 2048) @ g.reshape(512, 2048).T for g in gs]
+
+    assert found("one-by-one", grams, [on.arg((512, 8, 256), None, "a")] * 8)
+
+
+def test_the_bound_of_a_remedy_counts_the_work_on_whole_arrays():
+    def kernel(x):
+        return jax.ffi.ffi_call("norm", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    bare, mapped = (
+        spmdsim.predict(jax.jit(f, out_shardings=on.named("a")), on.arg((65536, 4096), "a"), platform="gpu")
+        for f in (kernel, on.manual(kernel, ("a",), ("a",)))
+    )
+    (finding,) = bare.findings.only("no-rule")
+    assert finding.seconds_saved >= bare.cost("h100").step_seconds - mapped.cost("h100").step_seconds
+
+
+def test_what_is_said_of_the_rest_is_so():
+    def needs(f, *args):
+        return " ".join(spmdsim.predict(f, *args, platform="gpu").findings.needs)
+
+    said = needs(lambda x, w: lax.top_k(x @ w, 40), on.arg((1024, 256), "a"), on.arg((256, 262144)))
+    assert "The top_k at" in said and "matmuls are" not in said and "u8" not in said
+
+
+def test_gathers_are_not_repeated_to_save_memory_that_is_plentiful():
+    def loss(weights, x):
+        for w in weights:
+            x = on.pin(jnp.tanh(x @ on.pin(w)), "a")
+        return jnp.mean(x**2)
+
+    step = jax.jit(jax.grad(loss), out_shardings=on.named("a"))
+    assert not found("kept-gather", step, [on.arg((4096, 4096), "a")] * 16, on.arg((8192, 4096), "a"))
+
+
+def test_a_kernels_other_results_are_split_like_its_operand():
+    def attend(q):
+        shapes = jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(q.shape[:2], q.dtype)
+        return jax.ffi.ffi_call("attention", shapes)(q)
+
+    (finding,) = found("no-rule", attend, on.arg((4096, 32, 128), None, "a"))
+    assert "out_specs=(P(None, 'a', None), P(None, 'a'))" in finding.fix
+
+
+def test_an_optimizers_own_step_is_donated():
+    def update(weights, gradients):
+        return jax.tree.map(jnp.subtract, weights, gradients)
+
+    arrays = [on.arg((8192, 16384), "a")] * 6
+    assert found("not-donated", update, arrays, arrays)
+
+
+def test_no_spec_is_broken_over_lines():
+    spec = "P(None, ('fsdp', 'replica'), None)"
+    for before in range(60, 96):
+        assert spec in str(Finding("padding", Source(), f"{'x' * before} {spec}.", "", ""))
