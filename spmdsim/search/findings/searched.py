@@ -64,7 +64,9 @@ def _best(ctx: CheckContext, mender: Mender, left: Sequence[Proposal], trials: T
         standard = min(max(leader.worth, mender.rank(leader.proposal)), mender.rank(first))
         if mender.rank(proposal) < _CLOSE * standard:
             break
-        passed += filter(None, [_tried(ctx, proposal, trials, end)])
+        is_a_part = proposal.changes.items() < leader.proposal.changes.items()
+        if not is_a_part or leader.worth < _CLOSE * mender.rank(leader.proposal):  # The whole has disappointed.
+            passed += filter(None, [_tried(ctx, proposal, trials, end)])
     enough = _MOST_OF_IT * max((each.worth for each in passed), default=0)
     return min(passed, key=lambda each: (each.worth < enough, len(each.outcome.fix.specs), -each.worth), default=None)
 

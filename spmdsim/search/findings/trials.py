@@ -248,9 +248,8 @@ class Trials:
         cost = self.cost
         if not cost.fits or cost.is_close_call:
             return 0 < -cost.margin <= saving.memory or -saving.step_seconds <= _BEARABLE * cost.step_seconds
-        allowed = min(_SHARE_OF_STEP, saving.memory / cost.memory_limit / 2)
-        is_much = saving.memory >= _PLENTY * cost.memory_limit
-        return -saving.step_seconds <= (allowed * cost.step_seconds if is_much else 0)
+        is_much = saving.memory >= _PLENTY * cost.memory_limit and Gain(0, self.gain(saving).memory).size >= 1
+        return -saving.step_seconds <= (_SHARE_OF_STEP * cost.step_seconds if is_much else 0)
 
     @property
     def _where(self) -> str:

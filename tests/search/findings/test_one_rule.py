@@ -1,5 +1,7 @@
 """A wrong rule covers many arrays, and one fix mends them all. No fix gains by leaving work to the caller."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,6 +9,7 @@ from analysis_kit import On
 from jax import lax
 
 import spmdsim
+from spmdsim.search.findings.trials import Saving, Trials
 
 on = On(tp=8)
 BF16 = jnp.bfloat16
@@ -92,3 +95,11 @@ def test_state_may_be_passed_as_it_comes_back():
     (finding,) = spmdsim.predict(write, *args, platform="gpu").findings.only("changed-state")
     assert (finding.argument, finding.specs) == ("cache", ((None, "tp"),))
     assert finding.seconds_saved >= 0
+
+
+def test_a_little_memory_is_not_bought_with_time():
+    plan = trainer(sharded=True)
+    weighing = Trials(plan._prediction, plan.cost("h100").placement)
+    weighing.cost = SimpleNamespace(fits=True, is_close_call=False, memory_limit=60e9, peak_memory=10e9, step_seconds=1)
+    assert weighing._is_worth_the_time(Saving(-0.02, -0.02, 3e9))
+    assert not weighing._is_worth_the_time(Saving(-0.02, -0.02, 0.7e9))
