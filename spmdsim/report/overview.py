@@ -145,7 +145,7 @@ def _kind_of(event: Event) -> str:
 
 def best(cost: Cost, found: Findings) -> Finding | None:
     """The one that saves most memory if the step does not fit, and else most time."""
-    helpful = (f for f in found if cost.fits or f.memory_saved > _NEGLIGIBLE * cost.peak_memory)
+    helpful = (f for f in found if cost.fits or f.memory_saved >= _MENTIONED * -cost.margin)
     return max(helpful, key=lambda f: (0 if cost.fits else f.memory_saved, f.seconds_saved), default=None)
 
 
@@ -158,7 +158,7 @@ def _change(cost: Cost, found: Findings) -> Fact:
         "the peak": finding.memory_saved / (cost.peak_memory or 1),
     }
     gains = " and ".join(f"{share:.0%} of {what}" for what, share in savings.items() if share >= _NEGLIGIBLE)
-    first = re.split(r"(?<=[a-z)][.:])\s", finding.fix, maxsplit=1)[0].rstrip(".:")
+    first = re.split(r"(?<=[a-z)][.:])\s", finding.fix.partition("\n")[0], maxsplit=1)[0].rstrip(".:")
     if not finding.argument and finding.source.stack and not re.search(r"\w:\d", first):
         first = f"At {line_of(finding.source)}: {first[0].lower()}{first[1:]}"
     gain = f". That saves {'' if finding.tried else 'up to '}{gains}" if gains else ""

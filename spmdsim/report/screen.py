@@ -16,6 +16,7 @@ from spmdsim.report import overview
 WIDTH = 98  # A watch indents it by two.
 _LINES, _NOTES, _NAMED = 7, 2, 3
 _ROOM = 17  # Lines for the findings, the needs and the caveats.
+_ONE_NEED = 3  # A step that does not fit is always told what fills the memory most.
 _LONGEST_PLACE = 32
 _NOTHING = 1e-3
 _LEGEND = "Each row is a line of your code, over all layers. It waits when nothing hides its collectives."
@@ -41,7 +42,7 @@ def screen(cost: Cost, found: Findings, skip: frozenset[str], *, full: bool) -> 
         opening(cost, found),
         "\n".join(_table(dear, cost.step_seconds, len(dear) if full else _LINES)),
         *told,
-        _needs(found.needs, room - 1 - sum(map(_height, told))),
+        _needs(found.needs, max(room - 1 - sum(map(_height, told)), 0 if cost.fits else _ONE_NEED)),
         caveats,
         _machine(cost),
     ]

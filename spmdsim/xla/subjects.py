@@ -151,7 +151,7 @@ def module_text(program: Program) -> str:
     if text and "jax.uses_shape_polymorphism = true" not in text:
         return text
     text = write.to_text(module, locations=True).replace(f"@{module.entry}(", "@main(")
-    return re.sub(r"dense_resource<__elided__> : (tensor<[^ ]*>)", _stand_in, text)
+    return re.sub(r"dense_resource<__elided__\w*> : (tensor<[^ ]*>)", _stand_in, text)
 
 
 def _stand_in(elided: re.Match[str]) -> str:
