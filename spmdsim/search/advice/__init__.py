@@ -32,6 +32,7 @@ from spmdsim.search.advice.paste import Code
 from spmdsim.search.advice.search import Clock, Search
 from spmdsim.search.advice.starts import Layout
 from spmdsim.search.advice.suggestion import Advice, Constraint, PlanT, Suggestion, specs_at_entry
+from spmdsim.search.advice.unread import with_unread
 from spmdsim.search.annotations import CONSTRAINT, SITE, Annotations
 from spmdsim.search.dimensions import Dimensions
 from spmdsim.search.progress import progress_bar
@@ -141,7 +142,8 @@ def _suggestion(
     arguments, results = specs_at_entry(propagated_with(edit, given).module)
     left_open = Code(given, arguments, results).left_open
     returned = {i: None if i in left_open else results[i] for i in given.program.convention.results}
-    prediction = predict_program(edited_program(edit._replace(results=returned), given), given.options)
+    program = edited_program(edit._replace(results=returned), given)
+    prediction = predict_program(with_unread(program, arguments, layout.mesh), given.options)
     priced = cost(prediction, chip)
     edited = [(each, spec) for each, spec, old in zip(annotations, layout.choice, annotations.written) if spec != old]
     in_the_body = [(each, spec) for each, spec in edited if each.kind in (CONSTRAINT, SITE)]

@@ -17,6 +17,7 @@ import jax
 
 from spmdsim.analysis.names import argument_names, result_names
 from spmdsim.compiler.prediction import Prediction
+from spmdsim.search.advice import unread
 from spmdsim.search.paths import keys_of, rules_for
 from spmdsim.sharding.spec import Spec, format_spec
 
@@ -48,7 +49,6 @@ class Part(NamedTuple):
         return [path for path, _ in jax.tree.leaves_with_path(self.tree.unflatten(range(len(self.positions))))]
 
     def specs(self, specs: Sequence[Spec]) -> tuple[Spec, ...]:
-        """What the program never reads is replicated."""
         return tuple(() if at is None or not any(specs[at]) else specs[at] for at in self.positions)
 
 
@@ -126,8 +126,7 @@ def _parts(prediction: Prediction) -> tuple[list[tuple[str, Part]], list[tuple[s
     A saved module has no pytrees, but it has the path of each array.
     """
     convention, names = prediction.program.convention, argument_names(prediction)
-    position = {slot.leaf: index for index, slot in enumerate(convention.slots)}
-    args, kwargs = Part(convention.in_tree, tuple(map(position.get, range(convention.in_tree.num_leaves)))).children()
+    args, kwargs = Part(convention.in_tree, tuple(unread.positions(prediction.program))).children()
     is_flat = not convention.out_dtypes and all(jax.tree_util.treedef_is_leaf(each.tree) for each in args.children())
     given = {at: keys_of(names[at]) for at in args.positions if at is not None}
     if is_flat and any(len(keys) > 1 for keys in given.values()):

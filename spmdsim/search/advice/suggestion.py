@@ -17,6 +17,7 @@ from spmdsim.cost.estimate import Cost
 from spmdsim.ir import Module
 from spmdsim.records.source import Source
 from spmdsim.records.units import counted, format_bytes, format_seconds
+from spmdsim.search.advice import unread
 from spmdsim.search.advice.paste import Code
 from spmdsim.sharding.spec import Spec, format_spec, spec_of
 
@@ -120,10 +121,7 @@ class Suggestion(Generic[PlanT]):
         return f"{head}\n{textwrap.indent(body, '    ')}"
 
     def _leaves(self) -> list[Spec]:
-        """An argument that the program never reads is replicated."""
-        convention = self._prediction.program.convention
-        specs = {slot.leaf: spec for slot, spec in zip(convention.slots, self._at_entry[0])}
-        return [specs.get(leaf, ()) for leaf in range(convention.in_tree.num_leaves)]
+        return [() if at is None else self._at_entry[0][at] for at in unread.positions(self._prediction.program)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

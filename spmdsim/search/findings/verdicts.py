@@ -117,7 +117,9 @@ class _Hearing:
     def _contested(self, found: Verdict, suspect: Suspect, stake: float) -> Verdict:
         """What becomes of a nameless fix that cures a suspect: it gives way to the suspect's own, or takes its name."""
         worth, is_a_rewrite = found.outcome.worth, suspect.check in _REWRITES
-        if stake < _TELLING * worth and not (suspect.group[0].is_a_fault or (is_a_rewrite and stake >= _LARGE)):
+        is_what_it_saves = found.outcome.saving.step_seconds > 0 or suspect.group[0].held
+        is_telling = is_what_it_saves and (stake >= _TELLING * worth or (is_a_rewrite and stake >= _LARGE))
+        if not is_telling and not suspect.group[0].is_a_fault:
             return found
         to_beat = worth * (1 - _TIE if suspect.check in _WINNING_TIES else 1 + _TIE)
         if own := self._trials.best(suspect.group) if stake >= to_beat else None:

@@ -289,3 +289,18 @@ def test_code_for_a_function_of_star_args_has_a_spec_for_each():
 
 def test_a_program_that_does_no_work_gets_advice():
     assert advise(lambda x: x, array(64, 64))
+
+
+def test_arrays_that_are_not_read_are_sharded_like_their_weights_and_counted_so():
+    def evaluate(state, x):
+        return mlp(x, **state["params"])
+
+    weights = {"w1": array(4096, 16384), "w2": array(16384, 4096)}
+    state, x = {"params": weights, "moments": weights, "other": array(2048, 2048)}, array(8, 4096)
+    best = advise(evaluate, state, x, target="h100")[0]
+    names = pasted(best, state=state, x=x)
+    assert names["in_specs"][0]["moments"] == best.in_specs[0]["params"] != {"w1": P(), "w2": P()}
+    shardings = jax.tree.broadcast(names["in_shardings"], (state, x))
+    args = jax.tree.map(lambda a, sharding: array(*a.shape, sharding=sharding), (state, x), shardings)
+    traced = spmdsim.predict(jax.jit(evaluate, out_shardings=names["out_shardings"]), *args, platform="gpu")
+    assert traced.cost("h100").peak_memory == best.cost.peak_memory
