@@ -19,7 +19,7 @@ from spmdsim.search.annotations import ARGUMENTS, CONSTRAINT, RESULTS, SITE, Ann
 from spmdsim.search.moves import Habits, Move
 from spmdsim.search.sketch import Price, Sketch, regions_of
 from spmdsim.search.sketch.outline import Outline
-from spmdsim.sharding.spec import Spec, divides, format_spec, spec_axes
+from spmdsim.sharding.spec import Spec, format_spec, spec_axes
 
 _SHARE_OF_STEP, _SHARE_OF_PEAK = 0.1, 0.15  # What an edit must save,
 _MORE_TIME, _MORE_MEMORY = 0.25, 0.15  # and what it may cost in the other.
@@ -118,7 +118,7 @@ class Mender:
     def _widened(self, done: Proposal) -> Proposal:
         """A wrong rule gives one spec to arguments of many shapes, as when all of an optimizer's state is replicated.
 
-        Each of them may take the spec of an argument like it, as a moment does its weight's, or else the move's.
+        Each may take the spec of an argument like it, as a moment does its weight's, or else the most usual one.
         """
         annotations, (first,) = self._annotations, done.moves
         wrong, arguments = annotations[first.annotations[0]], annotations.of_kind(ARGUMENTS)
@@ -130,14 +130,13 @@ class Mender:
                 alike.append(index)
             else:
                 models[each.shape, each.dimensions] = each.spec
+        habits = Habits(annotations, done.choice, annotations.mesh)
         for index in alike[:_MOST_ALIKE] if wrong.kind == ARGUMENTS else ():
-            each = annotations[index]
-            spec = models.get((each.shape, each.dimensions), first.spec) or ()
-            if len(spec) == len(each.shape) and divides(each.shape, spec_axes(spec), annotations.mesh):
-                more = self._with(done, Move((index,), spec))
-                done = (
-                    more if more.gain.is_bearable(self._cost) and self.rank(more) > self.rank(done) + _NOTICED else done
-                )
+            each, moves = annotations[index], habits.moves((index,))
+            _, usual = max(moves, key=lambda pair: (pair[0], pair[1].spec == first.spec), default=(0, Move((), None)))
+            more = self._with(done, Move((index,), models.get((each.shape, each.dimensions), usual.spec or each.spec)))
+            if more.gain.is_bearable(self._cost) and self.rank(more) > self.rank(done) + _NOTICED:
+                done = more
         return done
 
     def _followed(self, done: Proposal) -> Proposal:

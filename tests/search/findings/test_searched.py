@@ -112,18 +112,19 @@ def test_axes_in_the_wrong_order_are_offered_the_other_order():
 
 
 def test_under_explicit_axes_the_types_follow_as_in_a_new_trace():
-    def plan(weights=(), out=("data",)):
+    def plan(up=(), down=()):
         def mlp(x, up, down):
-            return jnp.dot(jax.nn.gelu(x @ up), down, out_sharding=P(*out))
+            return jnp.dot(jax.nn.gelu(x @ up), down, out_sharding=P("data"))
 
-        arrays = ((8, 8192), ("data",)), ((8192, 32768), weights), ((32768, 8192), weights)
+        arrays = ((8, 8192), ("data",)), ((8192, 32768), up), ((32768, 8192), down)
         args = [jax.ShapeDtypeStruct(shape, "bfloat16", sharding=P(*spec)) for shape, spec in arrays]
         return spmdsim.predict(jax.jit(mlp, out_shardings=P("data")), *args, platform="gpu")
 
     with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)):
         finding = plan().findings[0]
-        assert "out_sharding" in finding.fix and "P('data', 'model') for the bf16[8,8192]" in finding.fix
-        before, after = (each.cost("h100") for each in (plan(), plan(*finding.specs, out=("data", "model"))))
+        assert "out_sharding" in finding.fix and "P('data', 'model') for the bf16[8,32768]" in finding.fix
+        assert set(finding.specs) == {(None, "model"), ("model", None)}
+        before, after = (each.cost("h100") for each in (plan(), plan(up=(None, "model"), down=("model",))))
     assert finding.seconds_saved == pytest.approx(before.step_seconds - after.step_seconds)
     assert finding.seconds_saved > 0.3 * before.step_seconds
 

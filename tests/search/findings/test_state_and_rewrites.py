@@ -150,11 +150,12 @@ def test_a_kernels_other_results_are_split_like_its_operand():
 
 
 def test_an_optimizers_own_step_is_donated():
-    def update(weights, gradients):
-        return jax.tree.map(jnp.subtract, weights, gradients)
+    def update(state, gradients):
+        return {"moments": jax.tree.map(lambda m, g: g + 0.9 * m, state["moments"], gradients)}
 
     arrays = [on.arg((8192, 16384), "a")] * 6
-    assert found("not-donated", update, arrays, arrays)
+    (finding,) = found("not-donated", update, {"moments": arrays}, arrays)
+    assert finding.fix.startswith("Donate state,")
 
 
 def test_no_spec_is_broken_over_lines():

@@ -32,8 +32,11 @@ def memory_in_xla(text, count):
 
 def confirm(plan, fixed, arrays):
     texts = [write.to_text(each.program.module) for each in (plan._prediction, fixed)]
-    before, after = (spmdsim.observe(text).collectives.total_bytes for text in texts)
+    old, new = (spmdsim.observe(text).collectives for text in texts)
+    before, after = old.total_bytes, new.total_bytes
     assert after == spmdsim.Plan(fixed).collectives.total_bytes
+    if after >= before:  # A small collective takes as long whatever its size.
+        before, after = (sum(c.runs for c in each) for each in (old, new))
     if after >= before:
         before, after = (memory_in_xla(text, fixed.program.module.partitions) for text in texts)
     assert after < before
