@@ -78,5 +78,5 @@ def calls(program, layers, spec, report):
 )
 def test_the_report_with_its_findings_and_costs_grows_linearly(program, spec, tmp_path):
     """At these depths each program has the same findings. The first call warms the caches."""
-    _, few, more, most = (calls(program, layers, spec, tmp_path / f"{layers}.html") for layers in (16, 16, 32, 48))
+    _, few, more, most = (calls(program, layers, spec, tmp_path / f"{layers}.html") for layers in (24, 24, 36, 48))
     assert most - more < 1.02 * (more - few)
