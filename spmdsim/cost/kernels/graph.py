@@ -126,6 +126,8 @@ class _Builder:
         self.needed: set[Kernel] = set()
         self.maker: dict[Value, Kernel] = {}
         self.readers: dict[Value, list[Kernel]] = {}
+        self._diamonds: set[Value] = set()
+        """What a softmax and its like have stored. XLA repeats those in their users, and Triton overwrites nothing."""
         self.buffer: dict[Value, Value] = {}  # For what a barrier or a loop hands on as it is.
         self.launches: dict[int, Kernel] = {}
 
@@ -216,8 +218,10 @@ class _Builder:
             return
         result = op.result.type
         alike = [v for v in inside.reads if v.type.size == result.size and v not in inside.shuffled]
-        in_place = [self.buffer.get(value, value) for value in alike]
         sums = [each.operands[0].type.size for each in inside.ops if each.name == "reduce"]
+        in_place = [buffer for value in alike if (buffer := self.buffer.get(value, value)) not in self._diamonds]
+        if self.all.platform == "gpu" and result.size in sums:
+            self._diamonds.add(op.result)
         kernel.elements = 0 if scanned_length(op) else max([result.size, *sums])
         if matmul := self._matmul_before(kernel, alike):
             kernel = self._join_as_last(matmul, kernel)
