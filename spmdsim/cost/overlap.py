@@ -8,7 +8,8 @@ the block is scheduled from its end to its start, so that a gather begins just e
                                            ^ exposed: nothing is ready to compute
 
 Going backward, a free stream takes the kernel that has the most communication before it, since that is the least
-likely to be hidden otherwise. This can keep values alive for long, so a `Budget` may hold a kernel back.
+likely to be hidden otherwise. Among equals, what a collective sends is made just before it, so weights' gradients can
+wait for the end of the step. Both keep values alive for long, so a `Budget` may hold a kernel back.
 
 A synchronous collective takes the compute stream as well as the links. Beside any other, a GPU's kernels run more
 slowly, since the collective is a kernel too and takes some of the cores. What they lose is exposed as well.
@@ -81,11 +82,13 @@ class _Scheduler:
         self.users = Counter(need for kernel in order for need in kernel.needs)
         self.rank: dict[Kernel, tuple[float, int, Kernel]] = {}
         depth: dict[Kernel, float] = {}
+        sent = {need for kernel in order if kernel.stream == LINKS for need in kernel.needs}
         for position, kernel in enumerate(order):
             before = max([depth[need] for need in kernel.needs], default=0.0)
             communicates = kernel.stream != COMPUTE or occupies.get(kernel)
             depth[kernel] = before + seconds[kernel] if communicates else before
-            self.rank[kernel] = -depth[kernel], -position, kernel
+            lateness = position + len(order) if kernel in sent else position
+            self.rank[kernel] = -depth[kernel], -lateness, kernel
         self.ready: dict[str, list[tuple[float, int, Kernel]]] = {COMPUTE: [], LINKS: [], HOST: []}
         self.flying: dict[str, tuple[float, Kernel]] = {}  # For a busy stream, when it will be free and of what.
         self.now = 0.0
