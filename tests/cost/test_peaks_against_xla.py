@@ -49,3 +49,30 @@ def test_results_that_cannot_be_written_in_place_are_copied_home_one_by_one():
     f = jax.jit(lambda xs: [jnp.flip(x, 1) for x in xs], donate_argnums=0)
     plan = spmdsim.predict(f, [XY.arg((8192, 4096), "x")] * 8, platform="gpu")
     assert plan.cost("h100").peak_memory == pytest.approx(spmdsim.observe(plan, stage="final").peak_memory, rel=0.1)
+
+
+def test_data_parallel_gradients_wait_for_their_sums_and_keep_their_operands_alive():
+    @jax.checkpoint
+    def block(w, x):
+        return x + (jax.nn.silu(x @ w[0]) * (x @ w[1])) @ w[2]
+
+    def loss(layers, x):
+        for w in layers:
+            x = block(w, x)
+        return (x**2).sum()
+
+    layer = XY.arg((512, 1536)), XY.arg((512, 1536)), XY.arg((1536, 512))
+    plan = spmdsim.predict(jax.grad(loss), [layer] * 12, XY.arg((65536, 512), ("x", "y")), platform="gpu")
+    assert (
+        plan.cost("h100").peak_memory > 0.9 * spmdsim.observe(plan, stage="final").peak_memory > 1.3 * plan.memory.peak
+    )
+
+
+def test_a_softmaxs_gradient_is_not_written_in_place():
+    def loss(q, k, v):
+        return (jax.nn.dot_product_attention(q, k, v, is_causal=True).astype("float32") ** 2).sum()
+
+    plan = spmdsim.predict(
+        jax.grad(loss, (0, 1)), *[XY.arg((8, 1024, 16, 128), "x", dtype=jnp.bfloat16)] * 3, platform="gpu"
+    )
+    assert plan.cost("h100").peak_memory == pytest.approx(spmdsim.observe(plan, stage="final").peak_memory, rel=0.08)
