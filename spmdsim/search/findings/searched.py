@@ -57,7 +57,8 @@ def _best(ctx: CheckContext, mender: Mender, left: Sequence[Proposal], trials: T
     passed = list(filter(None, [_tried(ctx, first, trials, end)]))
     if not passed and others:  # The sketch has erred, so the habits of the program count more.
         second = max(others, key=lambda each: (each.gain.size >= 1, each.trust))
-        if (second.gain.size >= 1 and second.trust > first.trust) or trials.is_worth_a_guess(second.gain):
+        is_likelier = second.gain.size >= 1 and second.trust > first.trust
+        if is_likelier or (second.trust == first.trust and trials.is_worth_a_guess(second.gain)):
             passed += filter(None, [_tried(ctx, second, trials, end)])
     for proposal in others if passed else ():
         leader = max(passed, key=lambda each: each.worth)
